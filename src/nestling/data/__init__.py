@@ -1,0 +1,17 @@
+"""Users' text, from files to training batches. Nothing here imports torch."""
+
+from nestling.data.builtin import builtin_files
+from nestling.data.text import Document, check_files, find_files, read_documents
+from nestling.data.tokenizer import encode_pieces, load_tokenizer, start_token_id, train_tokenizer
+
+__all__ = [
+    "Document",
+    "builtin_files",
+    "check_files",
+    "encode_pieces",
+    "find_files",
+    "load_tokenizer",
+    "read_documents",
+    "start_token_id",
+    "train_tokenizer",
+]

@@ -1,0 +1,102 @@
+"""Training, loading and applying tokenizers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from nestling.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
+
+START_TOKEN = "<|start|>"
+MIN_VOCAB_SIZE = 257  # every byte, and the start token
+
+_WINDOW_CHARACTERS = 1 << 14
+_HELD_TOKENS = 128  # the text that follows may still change a window's last tokens
+_TRAINING_CHARACTERS = 2048  # BPE training is quadratic in the length of a word
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
+    """A byte-level BPE of at most `vocab_size` tokens. It spells any text, and has one special token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        max_token_length=32,
+        special_tokens=[START_TOKEN],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_slices(texts, _TRAINING_CHARACTERS), trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=START_TOKEN, eos_token=START_TOKEN, pad_token=START_TOKEN
+    )
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """The tokenizer in a folder, or on the Hugging Face hub."""
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"cannot load the tokenizer {name}: {str(error).splitlines()[0]}") from None
+
+
+def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token that opens a document, and so also marks the end of the one before."""
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.cls_token_id):
+        if token is not None:
+            return token
+    raise InputError(f"the tokenizer {tokenizer.name_or_path} has no bos, eos or cls token to start a document with")
+
+
+def encode_pieces(tokenizer: PreTrainedTokenizerBase, pieces: Iterable[str]) -> Iterator[list[int]]:
+    """Tokenise one text, cut anywhere, in bounded memory and to the same ids as in one go.
+
+    No special token is added, and one that the text spells stays text.
+    """
+    text, yielded, window = "", 0, _WINDOW_CHARACTERS  # the first `yielded` tokens of `text` are only context
+    for piece in _slices(pieces, _WINDOW_CHARACTERS):
+        text += piece
+        if len(text) < window:
+            continue
+        encoding = _encode(tokenizer, text)
+        if overlap := _find_overlap(tokenizer, text, encoding):
+            if ids := encoding["input_ids"][yielded:-_HELD_TOKENS]:
+                yield ids
+            text, yielded = overlap
+        window = max(_WINDOW_CHARACTERS, 2 * len(text))
+    if ids := _encode(tokenizer, text)["input_ids"][yielded:]:
+        yield ids
+
+
+def _find_overlap(tokenizer: PreTrainedTokenizerBase, text: str, encoding: BatchEncoding) -> tuple[str, int] | None:
+    """A tail of `text` that, alone, ends in the same held tokens; and how many tokens it has before those.
+
+    Tokenizers treat the start of a text specially, so the next window must open well before its first new token.
+    """
+    ids = encoding["input_ids"]
+    for first in range(len(ids) - 2 * _HELD_TOKENS, 0, -1)[:8]:
+        tail = text[encoding.token_to_chars(first).start :]
+        tail_ids = _encode(tokenizer, tail)["input_ids"]
+        if tail_ids[-_HELD_TOKENS:] == ids[-_HELD_TOKENS:]:
+            return tail, len(tail_ids) - _HELD_TOKENS
+    return None
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> BatchEncoding:
+    return tokenizer(
+        text, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False, verbose=False
+    )
+
+
+def _slices(texts: Iterable[str], size: int) -> Iterator[str]:
+    return (text[start : start + size] for text in texts for start in range(0, len(text), size))
