@@ -13,7 +13,7 @@ from nestling.errors import InputError
 Document = Iterable[str]
 """One text, in pieces."""
 
-_PIECE_CHARACTERS = 1 << 16
+_PIECE_CHARACTERS = 1 << 14
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 logger = logging.getLogger(__name__)

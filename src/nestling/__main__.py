@@ -1,0 +1,6 @@
+"""`python -m nestling`."""
+
+from nestling.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The `nestling` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from nestling import __version__
+from nestling.cli.bench import bench
+from nestling.cli.generate import generate
+from nestling.cli.output import say, warn, warnings_on_stderr
+from nestling.cli.read import read
+from nestling.cli.train import train
+from nestling.errors import InputError
+
+_UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (train, read, generate, bench):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"nestling {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Language models that keep learning while they read."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 2 after the user's mistake, 130 after Ctrl-C, and 1 after any other fault."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with warnings_on_stderr():
+            sys.exit(app(arguments or ["--help"], prog_name="nestling", standalone_mode=False) or 0)
+    except _UsageError as error:
+        warn(f"Error: {error.format_message()}\nSee {error.ctx.command_path if error.ctx else 'nestling'} --help.")
+        sys.exit(2)
+    except InputError as error:
+        warn(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:  # such as a full disk
+        warn(f"Error: {error}")
+        sys.exit(1)

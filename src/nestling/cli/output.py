@@ -1,0 +1,98 @@
+"""Everything that the commands print. Results go to standard output, and all else to standard error."""
+
+import json
+import logging
+import math
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, TextIO
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+# Control characters but tab and newline, and the marks that reorder text on screen.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def say(text: str, end: str = "\n") -> None:
+    """Print to standard output. Terminal escapes are shown, not obeyed."""
+    _write(sys.stdout, text + end)
+
+
+def warn(text: str) -> None:
+    """Print to standard error. Terminal escapes are shown, not obeyed."""
+    _write(sys.stderr, text + "\n")
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    """Print `result` as one line of JSON, which has only null for a number that is not finite."""
+    print(json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in result.items()}))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Yield `update(description, share_done)`. It draws a bar on a terminal, and elsewhere prints lines."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        yield _line_printer()
+        return
+    columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=1.0)
+
+        def update(description: str, share: float) -> None:
+            if share < bar.tasks[0].completed:  # a new stage, with its own speed
+                bar.reset(task)
+            bar.update(task, description=_harmless(description), completed=share)
+
+        yield update
+
+
+@contextmanager
+def warnings_on_stderr() -> Iterator[None]:
+    """Print what the library logs or warns of, as plain lines."""
+    logger, handler = logging.getLogger("nestling"), _WarningHandler()
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(f"Warning: {message}")
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(f"Warning: {record.getMessage()}")
+
+
+def _line_printer() -> Callable[[str, float], None]:
+    """A line for each tenth of the work, but none within a second of the last, and one every half minute at least."""
+    last_tenth, last_time = 0, time.monotonic()
+
+    def update(description: str, share: float) -> None:
+        nonlocal last_tenth, last_time
+        tenth, now = int(share * 10), time.monotonic()
+        if now - last_time >= (30 if tenth == last_tenth else 1):
+            warn(f"{share:4.0%} {description}")
+            last_tenth, last_time = tenth, now
+
+    return update
+
+
+def _harmless(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write(_harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()

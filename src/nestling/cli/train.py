@@ -1,0 +1,100 @@
+"""`nestling train`."""
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from nestling.cli.output import JsonFlag, print_json, progress_bar, say, warn
+from nestling.cli.process import prepare_process
+from nestling.errors import InputError
+
+
+def train(
+    context: typer.Context,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the model.")],
+    files: Annotated[
+        list[Path] | None, Argument(help="Text files, .jsonl files or folders. Without any: Python's own source.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
+    preset: Annotated[str | None, Option(help="tiny (the default), small, 125m, 340m, 760m or 1.3b.")] = None,
+    mixer: Annotated[str | None, Option(help="hope (the default), titans, gated_delta, attention, ...")] = None,
+    levels: Annotated[str | None, Option(help="Chunk lengths of the continuum levels: 256,1024 or none.")] = None,
+    config: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="A value of the model's config. Repeatable.")
+    ] = None,
+    tokenizer: Annotated[str | None, Option(help="A hub name or folder, instead of training a tokenizer.")] = None,
+    vocab_size: Annotated[int | None, Option(help="The size of the tokenizer to train.")] = None,
+    steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
+    minutes: Annotated[float | None, Option(help="Train for this long, fitting the schedule to the time.")] = None,
+    batch_size: Annotated[int | None, Option(help="Rows in one forward pass.")] = None,
+    accumulate: Annotated[int | None, Option(help="Forward passes in one step.")] = None,
+    length: Annotated[int | None, Option(help="Tokens that a row reads in one step.")] = None,
+    span: Annotated[int | None, Option(help="Tokens that a row reads between resets, at most.")] = None,
+    optimizer: Annotated[str | None, Option(help="adamw (the default) or muon.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    warmup: Annotated[float | None, Option(help="The share of the run in which the rate rises.")] = None,
+    decay: Annotated[float | None, Option(help="The share of the run in which the rate falls.")] = None,
+    weight_decay: Annotated[float | None, Option(help="Weight decay of the matrices.")] = None,
+    clip: Annotated[float | None, Option(help="The largest gradient norm.")] = None,
+    seed: Annotated[int | None, Option(help="Fixes the initial weights and the order of the data.")] = None,
+    valid: Annotated[list[Path] | None, Option(help="A file or folder to validate on. Repeatable.")] = None,
+    valid_share: Annotated[float | None, Option(help="The share of the text held out, without --valid.")] = None,
+    valid_tokens: Annotated[int | None, Option(help="Validate on about this many tokens at most.")] = None,
+    valid_every: Annotated[int | None, Option(help="Steps between validations.")] = None,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
+    precision: Annotated[str | None, Option(help="auto (the default), float32 or bfloat16.")] = None,
+    device: Annotated[str | None, Option(help="auto (the default), cpu, cuda, cuda:1, ...")] = None,
+    backend: Annotated[str | None, Option(help="auto (the default), native, torch or reference.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a language model on your text.
+
+    Options that are left out come from the preset, or with --resume from the saved run.
+    """
+    options = context.params | {"levels": _parse_levels(levels), "config": _parse_config(config)}
+    del options["as_json"]
+    prepare_process()
+    from nestling import training
+
+    try:
+        with progress_bar() as update:
+            result = training.train(**options | {"files": files or (), "valid": valid or ()}, progress=update)
+    except KeyboardInterrupt:
+        if (out / "run.json").exists():
+            warn(f"Stopped. To go on: nestling train --out {shlex.quote(str(out))} --resume")
+        raise typer.Exit(130) from None
+    if as_json:
+        print_json(asdict(result))
+    else:
+        say(f"Trained {result.parameters:,} parameters on {result.tokens:,} tokens in {result.steps:,} steps.")
+        say(f"Speed: {result.tokens_per_second:,.0f} tokens a second on the {result.backend} back end.")
+        say(f"Validation: {result.valid_bits_per_byte:.3f} bits per byte.")
+        say(f"The model, its log and its loss plot are in {out}")
+
+
+def _parse_levels(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    try:
+        return () if text.strip().lower() in ("none", "") else tuple(map(int, text.split(",")))
+    except ValueError:
+        raise InputError(f"--levels must be chunk lengths such as 256,1024, or none; not {text!r}") from None
+
+
+def _parse_config(assignments: list[str] | None) -> dict[str, Any] | None:
+    """Values are JSON where they parse as it, and otherwise strings."""
+    config = {}
+    for assignment in assignments or ():
+        name, equals, value = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
+        try:
+            config[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        except ValueError:
+            config[name] = value
+    return config or None

@@ -1,0 +1,5 @@
+"""Plots."""
+
+from nestling.report.plots import plot_lines
+
+__all__ = ["plot_lines"]

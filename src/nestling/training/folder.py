@@ -1,0 +1,157 @@
+"""The output folder of a run, and its record of what the run was asked to do."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from nestling.errors import InputError
+from nestling.files import atomic_write
+from nestling.training.settings import Settings, flag
+
+VERSION = 1
+
+_MODEL_FILES = ("config.json", "model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_FREE_ON_RESUME = ("save_every", "valid_every", "device", "backend")
+
+
+@dataclass(frozen=True)
+class Source:
+    """The paths that the user named, the files found there, and a digest of each file's text."""
+
+    paths: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)
+
+    def check_same(self, earlier: "Source") -> None:
+        """Refuse text that differs from `earlier`. Files may have moved."""
+        now, before = zip(self.files, self.digests, strict=True), zip(earlier.files, earlier.digests, strict=True)
+        for (file, digest), (old_file, old_digest) in zip_longest(now, before, fillvalue=("", "")):
+            if digest == old_digest:
+                continue
+            if file and file not in earlier.files:
+                raise InputError(f"cannot resume: the run did not start with {file}")
+            if old_file and old_file not in self.files:
+                raise InputError(f"cannot resume: the run started with {old_file}, which is now left out")
+            change = "has changed" if file == old_file else "is in another place in the order of files"
+            raise InputError(f"cannot resume: {file or old_file} {change} since the run started")
+
+
+@dataclass(frozen=True)
+class Record:
+    """The contents of run.json. `result` is there once the model is."""
+
+    settings: Settings
+    train: Source
+    valid: Source
+    diverged: bool = False
+    result: dict[str, Any] | None = None
+
+    def resumed_settings(self, options: dict[str, Any]) -> Settings:
+        """The run's settings, refusing `options` that would make it another run."""
+        free = {*_FREE_ON_RESUME, "lr"} if self.diverged else set(_FREE_ON_RESUME)
+        for name, value in options.items():
+            before = getattr(self.settings, name)
+            if name == "config":
+                for key in value:
+                    _check_unchanged(f"--set {key}", before.get(key), value[key])
+            elif name not in free:
+                _check_unchanged(flag(name), before, value)
+        return replace(self.settings, **{name: options[name] for name in free & set(options)})
+
+
+def _check_unchanged(name: str, before: Any, now: Any) -> None:
+    if json.loads(json.dumps(before)) != json.loads(json.dumps(now)):  # to JSON, a tuple is a list
+        raise InputError(
+            f"cannot resume with {name} {now}: the run started with {'none' if before is None else before}"
+        )
+
+
+class RunFolder:
+    """A model's folder while it is trained. Whatever only training needs is in `work`, which goes at the end."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.work = path, path / "checkpoint"
+        self.record, self.log, self.plot = path / "run.json", path / "log.jsonl", path / "loss.png"
+        self.checkpoint = self.work / "state.safetensors"
+        self.own_paths = [*(path / name for name in _MODEL_FILES), self.work, self.record, self.log, self.plot]
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder and keep other runs out of it. If nothing gets written, no new folder stays behind."""
+        made = [folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)]
+        lock = FileLock(self.path / ".training.lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"another process is training in --out {self.path}") from None
+        except OSError as error:
+            raise InputError(f"cannot make --out {self.path} a model's folder: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            with suppress(OSError):
+                Path(lock.lock_file).unlink(missing_ok=True)
+                for folder in made:
+                    folder.rmdir()
+
+    def check_unused(self) -> None:
+        """Refuse a folder in which a new run would overwrite something."""
+        if (self.path / "config.json").exists():
+            raise InputError(f"--out {self.path} already holds a model; choose another folder")
+        if self.record.exists():
+            raise InputError(
+                f"--out {self.path} already holds an unfinished run; add --resume, or choose another folder"
+            )
+        for path in filter(os.path.lexists, self.own_paths):
+            raise InputError(f"--out {self.path} already holds {path.name}; choose another folder")
+
+    def read_record(self) -> Record:
+        """Parse run.json."""
+        try:
+            saved = json.loads(self.record.read_bytes())
+            if (version := saved.pop("version")) == VERSION:
+                sources = {name: Source(**saved[name]) for name in ("train", "valid")}
+                return Record(**saved | sources | {"settings": Settings(**saved["settings"])})
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{self.record} is damaged, or is not the record of a Nestling run") from None
+        raise InputError(f"{self.record} has version {version}; this Nestling reads {VERSION}")
+
+    def write_record(self, record: Record) -> None:
+        """Replace run.json."""
+        with atomic_write(self.record) as temporary:
+            temporary.write_text(json.dumps({"version": VERSION, **asdict(record)}, indent=1) + "\n")
+
+    def open_work(self) -> None:
+        """Make `work`, and clear it of the half-written files that a kill leaves."""
+        self.work.mkdir(exist_ok=True)
+        for leftover in self.work.glob(".*tmp*"):
+            leftover.unlink()
+
+    def remove_work(self) -> None:
+        """Delete the tokens and the checkpoint."""
+        if self.work.exists():
+            shutil.rmtree(self.work)
+
+    def publish(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Save the model. config.json arrives last, so a folder that has it has the rest."""
+        staging = self.work / "model"
+        shutil.rmtree(staging, ignore_errors=True)
+        model.save_pretrained(staging)
+        tokenizer.save_pretrained(staging)
+        for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+            if file.is_dir():  # some tokenizers keep chat templates in one
+                shutil.copytree(file, self.path / file.name, dirs_exist_ok=True)
+            else:
+                with atomic_write(self.path / file.name) as temporary:
+                    file.replace(temporary)

@@ -1,0 +1,159 @@
+"""What a training run can be told, and the presets."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from nestling.data.tokenizer import MIN_VOCAB_SIZE
+from nestling.errors import InputError
+from nestling.ops import BACKENDS
+
+_BLOCK_WITHOUT_LEVELS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopSettings:
+    """The settings of the outer loop, whatever it trains. docs/training.md describes each."""
+
+    steps: int | None = None
+    minutes: float | None = None
+    accumulate: int = 1
+    optimizer: str = "adamw"
+    lr: float = 3e-3
+    warmup: float = 0.05
+    decay: float = 0.6
+    weight_decay: float = 0.1
+    clip: float = 1.0
+    seed: int = 0
+    valid_every: int = 1000
+    save_every: int = 1000
+    precision: str = "auto"
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.minutes is None:
+            raise InputError("give --steps or --minutes")
+        self._check_positive("steps", "minutes", "accumulate", "lr", "clip", "valid_every", "save_every")
+        self._check_between("warmup", 0, 1)
+        self._check_between("decay", 0, 1)
+        self._check_between("weight_decay", 0, 100)
+        self._check_between("seed", 0, 2**32 - 1)
+        check_choice("optimizer", self.optimizer, ("adamw", "muon"))
+        check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
+
+    def _check_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{flag(name)} must be a number above 0, not {value}")
+
+    def _check_between(self, name: str, low: float, high: float) -> None:
+        if not low <= (value := getattr(self, name)) <= high:
+            raise InputError(f"{flag(name)} must be between {low} and {high}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(LoopSettings):
+    """The settings of a language model's run. `config` holds further arguments of `NestlingConfig`."""
+
+    preset: str
+    mixer: str = "hope"
+    levels: tuple[int, ...] = (256, 1024)
+    config: dict[str, Any] = field(default_factory=dict)
+    backend: str = "auto"
+    tokenizer: str | None = None
+    vocab_size: int
+    batch_size: int
+    length: int
+    span: int | None = None
+    valid_share: float = 0.05
+    valid_tokens: int = 65_536
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "levels", tuple(self.levels))
+        self._check_positive("batch_size", "length", "span", "valid_share", "valid_tokens")
+        self._check_between("valid_share", 0, 0.5)
+        self._check_between("vocab_size", MIN_VOCAB_SIZE, 2**20)
+        check_choice("backend", self.backend, BACKENDS)
+        if any(level < 1 for level in self.levels):
+            raise InputError(f"--levels must be above 0, not {self.levels}")
+        if self.length % self.block:
+            raise InputError(f"--length ({self.length}) must be a multiple of the first of --levels ({self.block})")
+
+    @property
+    def block(self) -> int:
+        """Resets fall on multiples of this, where the fastest level's chunks end."""
+        return self.levels[0] if self.levels else math.gcd(self.length, _BLOCK_WITHOUT_LEVELS)
+
+    @classmethod
+    def from_preset(cls, preset: str = "tiny", **options: Any) -> "Settings":
+        """A preset, changed by `options`."""
+        check_choice("preset", preset, PRESETS)
+        if "tokenizer" in options and "vocab_size" in options:
+            raise InputError("--vocab-size cannot go with --tokenizer, which has its own vocabulary")
+        values = dict(PRESETS[preset])
+        if "minutes" in options:
+            values["steps"] = None
+        if (levels := options.get("levels")) and levels[0] > 0:
+            values["length"] += -values["length"] % levels[0]
+        config = values["config"] | options.get("config", {})
+        return cls(preset=preset, **values | options | {"config": config})
+
+
+def check_options(options: Collection[str]) -> None:
+    """Refuse a name that is no setting."""
+    for name in sorted(set(options) - {setting.name for setting in fields(Settings)}):
+        raise InputError(f"there is no training setting {name!r}")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    """Refuse a value that is not among `choices`."""
+    if value not in choices:
+        raise InputError(f"unknown {flag(name)} {value!r}; choose from {', '.join(choices)}")
+
+
+def flag(name: str) -> str:
+    """A setting as the command line spells it."""
+    return "--" + name.replace("_", "-")
+
+
+def _shape(width: int, layers: int, heads: int) -> dict[str, Any]:
+    return {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+
+
+def _large(config: dict[str, Any], lr: float, tokens: float) -> dict[str, Any]:
+    """The papers' vocabulary and length. A step is an eighth of theirs, as every row keeps a cache on the device."""
+    batch = {"batch_size": 1, "accumulate": 16, "length": 4096}
+    steps = round(tokens / math.prod(batch.values()))
+    return batch | {"config": config, "vocab_size": 32_000, "lr": lr, "steps": steps, "valid_tokens": 262_144}
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "config": _shape(64, 2, 2),
+        "levels": (64, 256),
+        "vocab_size": 1024,
+        "batch_size": 8,
+        "length": 128,
+        "lr": 6e-3,
+        "steps": 300,
+        "valid_tokens": 16_384,
+        "valid_every": 100,
+        "save_every": 100,
+    },
+    "small": {
+        "config": _shape(256, 4, 8),
+        "vocab_size": 4096,
+        "batch_size": 8,
+        "length": 512,
+        "lr": 2e-3,
+        "steps": 2000,
+        "valid_every": 500,
+        "save_every": 100,
+    },
+    "125m": _large(_shape(768, 12, 12), lr=6e-4, tokens=2.5e9),
+    "340m": _large(_shape(1024, 21, 16), lr=4e-4, tokens=10e9),
+    "760m": _large(_shape(1536, 22, 24), lr=4e-4, tokens=30e9),
+    "1.3b": _large(_shape(2048, 22, 32), lr=4e-4, tokens=100e9),
+}

@@ -1,0 +1,58 @@
+"""The model that a run's settings describe, and whether it can be trained here."""
+
+import inspect
+
+import torch
+
+from nestling import ops
+from nestling.errors import InputError
+from nestling.models import NestlingConfig, NestlingForCausalLM, cache_bytes
+from nestling.training.hardware import choose_device, free_bytes, uses_bfloat16
+from nestling.training.settings import Settings, flag
+
+_BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments
+_KEPT_PER_WIDTH, _KEPT_PER_MLP_WIDTH = 16, 3  # activations that a block keeps for each token, at least
+_FLAGS = ("mixer", "levels", "backend", "vocab_size")
+_FIXED = ("bos_token_id", "eos_token_id", "pad_token_id", "format_version", "kwargs")
+
+
+def model_config(settings: Settings, vocab_size: int, start_id: int = 0) -> NestlingConfig:
+    """The config of the model to train, given its tokenizer's size and start token."""
+    known = [name for name in inspect.signature(NestlingConfig).parameters if name not in _FLAGS + _FIXED]
+    for name in settings.config:
+        if name in _FLAGS:
+            raise InputError(f"give {name} with {flag(name)}, not with --set")
+        if name not in known:
+            raise InputError(f"--set {name} is not a model setting; choose from {', '.join(known)}")
+    chosen = {name: getattr(settings, name) for name in _FLAGS} | {"vocab_size": vocab_size} | settings.config
+    try:
+        return NestlingConfig(**chosen, bos_token_id=start_id, eos_token_id=start_id, pad_token_id=start_id)
+    except TypeError as error:  # a mixer's option of the wrong type
+        raise InputError(f"--set gives a value of the wrong type: {error}") from None
+
+
+def count_parameters(config: NestlingConfig) -> int:
+    """The size of a model, with nothing allocated."""
+    with torch.device("meta"):
+        return NestlingForCausalLM(config).num_parameters()
+
+
+def training_bytes(settings: Settings, config: NestlingConfig, bfloat16: bool) -> int:
+    """A low estimate of the memory that training takes: a run that it refuses could not have worked."""
+    block = _KEPT_PER_WIDTH * config.hidden_size + _KEPT_PER_MLP_WIDTH * config.intermediate_size
+    token = (2 if bfloat16 else 4) * (config.num_hidden_layers * block + config.vocab_size)
+    row = settings.length * token + settings.accumulate * cache_bytes(config, tokens=settings.length)
+    return _BYTES_PER_PARAMETER * count_parameters(config) + settings.batch_size * row
+
+
+def check_fits(settings: Settings, vocab_size: int) -> None:
+    """Refuse a model that is wrongly set, or that this machine cannot train."""
+    config, device = model_config(settings, vocab_size), choose_device(settings.device)
+    ops.resolve_backend(settings.backend, device, torch.float32)
+    needed, free = training_bytes(settings, config, uses_bfloat16(settings.precision, device)), free_bytes(device)
+    if needed > free:
+        raise InputError(
+            f"--preset {settings.preset} with these settings needs at least {needed / 1e9:,.1f} GB of memory, "
+            f"but {device} has {free / 1e9:,.1f} GB free.\n"
+            "Choose a smaller --preset, or lower --batch-size, --length or --accumulate."
+        )
