@@ -1,0 +1,99 @@
+"""The layer that Titans and Hope share."""
+
+import torch
+from torch import Tensor, nn
+
+from nestling import ops
+from nestling.errors import InputError
+from nestling.memory.base import Memory
+from nestling.memory.parts import Gate, GatedOutput, Inputs, forgetting_rates, logit
+from nestling.memory.state import State
+from nestling.ops import deep_rule
+from nestling.ops.backends import check_backend, no_autocast
+
+
+class DeepMemory(Memory):
+    """Projections and gates around `ops.deep_memory`.
+
+    `inputs` gives "q", and either "k" and "v" or one "x" for both. `rate` is the inner step size that training starts
+    from, as a share of the rule's largest.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        inputs: Inputs,
+        rule: ops.DeepRule,
+        hidden: int,
+        rate: float,
+        momentum: bool,
+        backend: str,
+    ) -> None:
+        super().__init__(dim, heads)
+        if hidden < 1:
+            raise InputError(f"hidden must be at least 1, not {hidden}")
+        self.inputs, self.rule, self.backend = inputs, rule, check_backend(backend)
+        self.rate = Gate(dim, heads, logit(rate))
+        self.decay = Gate(dim, heads, [-logit(forgetting) for forgetting in forgetting_rates(heads)])
+        self.momentum = Gate(dim, heads, 0.0) if momentum else None
+        self.w_in = nn.Parameter(torch.empty(heads, rule.memories, self.head_dim, hidden))
+        self.w_out = nn.Parameter(torch.empty(heads, rule.memories, hidden, self.head_dim))
+        has_readout = "rate" in rule.adaptive or "decay" in rule.adaptive
+        self.readout = nn.Parameter(torch.empty(heads, 2, self.head_dim)) if has_readout else None
+        self.output = GatedOutput(dim, heads, backend)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        # On a unit vector, the hidden units get variance one and the output a length near that of the identity path.
+        nn.init.normal_(self.w_in)
+        nn.init.normal_(self.w_out, std=(self.w_out.shape[2] * self.head_dim) ** -0.5)
+        if self.readout is not None:
+            nn.init.normal_(self.readout, std=0.1)
+
+    @property
+    def weights(self) -> ops.DeepWeights:
+        """The meta-learned weights that every sequence starts from."""
+        return ops.DeepWeights(self.w_in, self.w_out, self.readout)
+
+    def initial_state(self, batch: int) -> State:
+        empty = deep_rule.empty_state(batch, self.weights, self.momentum is not None)
+        return _joined(self.inputs.initial_state(batch), empty)
+
+    def mix(self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None) -> tuple[Tensor, State]:
+        y, _, state = self._learn(x, state, mask, reset)
+        return y, state
+
+    def with_surprise(
+        self, x: Tensor, state: State | None = None, mask: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, State]:
+        """As calling the layer, with each token's surprise [B,T,H] in between: the inner loss (T12), halved."""
+        return self._learn(*self.prepare(x, state, mask, reset))
+
+    def read(self, x: Tensor, state: State | None = None, mask: Tensor | None = None) -> Tensor:
+        """Query the memory with x [B,T,D] and write nothing (T15). The convolution goes on from `state`."""
+        x, state, mask, _ = self.prepare(x, state, mask, None)
+        q = self.inputs["q"](x, state["conv_q"], mask, None)[0].transpose(1, 2)
+        with no_autocast(x):
+            w_in, w_out = deep_rule.changed(self.weights, state["change"])
+            if "q" in self.rule.adaptive:
+                index = 1 + self.rule.adaptive.index("q")
+                q = deep_rule.unit(deep_rule.mlp(q, w_in[:, :, index], w_out[:, :, index]))
+            reading = deep_rule.mlp(q, w_in[:, :, 0], w_out[:, :, 0])
+        return self.output(reading.transpose(1, 2), x)
+
+    def _learn(
+        self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, Tensor, State]:
+        inputs, convs = self.inputs(x, state, mask, reset)
+        k, v = (inputs["x"], inputs["x"]) if "x" in inputs else (inputs["k"], inputs["v"])
+        gates = self.rate(x), self.decay(x), None if self.momentum is None else self.momentum(x)
+        before = ops.DeepState(state["change"], state["anchor"], state.get("velocity"), state["clock"])
+        reading, surprise, after = ops.deep_memory(
+            inputs["q"], k, v, *gates, self.weights, self.rule, before, mask, reset, self.backend
+        )
+        return self.output(reading, x), surprise, _joined(convs, after)
+
+
+def _joined(convs: dict[str, Tensor], deep: ops.DeepState) -> State:
+    return State({**convs, **{name: tensor for name, tensor in deep._asdict().items() if tensor is not None}})

@@ -1,0 +1,44 @@
+"""Hope's self-modifying layer (83-96)."""
+
+from collections.abc import Sequence
+
+from nestling import ops
+from nestling.memory.deep import DeepMemory
+from nestling.memory.parts import Inputs
+from nestling.memory.registry import register
+
+
+@register("hope")
+class Hope(DeepMemory):
+    """Titans whose keys, values, rate and decay come from memories too, all trained by DGD on targets of their own.
+
+    Args:
+        hidden: each MLP's hidden width; the head size by default.
+        momentum: add momentum to the inner optimiser.
+        shared_input: feed the key's and the value's memory one projection of the token, as (83) does, instead of one
+            each.
+        chunk_size, projection_chunk_size, adaptive, erase, self_target, read, max_rate: see `ops.DeepRule`.
+        conv_size: the window of the convolutions.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        hidden: int | None = None,
+        chunk_size: int = 16,
+        projection_chunk_size: int | None = None,
+        adaptive: Sequence[str] = ("k", "v", "rate", "decay"),
+        momentum: bool = False,
+        erase: bool = True,
+        self_target: bool = True,
+        shared_input: bool = False,
+        read: str = "token",
+        max_rate: float = 1.0,
+        conv_size: int = 4,
+        backend: str = "auto",
+    ) -> None:
+        size = self.head_size(dim, heads)
+        rule = ops.DeepRule(chunk_size, erase, self_target, read, tuple(adaptive), projection_chunk_size, max_rate)
+        inputs = Inputs(dim, heads, conv_size, backend, unit="qx" if shared_input else "qkv")
+        super().__init__(dim, heads, inputs, rule, size if hidden is None else hidden, 0.1, momentum, backend)

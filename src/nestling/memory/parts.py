@@ -1,0 +1,105 @@
+"""The projections and gates that recurrent memories put around their primitive."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from nestling import ops
+from nestling.errors import InputError
+from nestling.memory.blocks import Linear, RMSNorm
+from nestling.memory.state import State
+from nestling.ops.backends import working_dtype
+
+SHORTEST_MEMORY, LONGEST_MEMORY = 64, 4096  # Tokens over which the heads first forget: decay starts near 1.
+
+
+def forgetting_rates(heads: int) -> list[float]:
+    """What each head forgets at a token when training starts, spread evenly on a log scale."""
+    return [(LONGEST_MEMORY / SHORTEST_MEMORY) ** (head / max(1, heads - 1)) / LONGEST_MEMORY for head in range(heads)]
+
+
+def logit(p: float) -> float:
+    """The inverse of the sigmoid."""
+    return math.log(p / (1 - p))
+
+
+class ConvProjection(nn.Module):
+    """A linear map into heads, a short causal convolution and SiLU; with `normalise`, unit vectors."""
+
+    def __init__(self, dim: int, heads: int, conv_size: int, normalise: bool, backend: str) -> None:
+        super().__init__()
+        if conv_size < 1:
+            raise InputError(f"conv_size must be at least 1, not {conv_size}")
+        self.normalise, self.backend = normalise, backend
+        self.linear = Linear(dim, dim)
+        self.taps = nn.Parameter(torch.empty(conv_size, heads, dim // heads))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = len(self.taps) ** -0.5
+        nn.init.uniform_(self.taps, -bound, bound)
+
+    def initial_state(self, batch: int) -> Tensor:
+        """[B,W-1,H,K]."""
+        return self.taps.new_zeros(batch, len(self.taps) - 1, *self.taps.shape[1:], dtype=working_dtype(self.taps))
+
+    def forward(self, x: Tensor, state: Tensor, mask: Tensor | None, reset: Tensor | None) -> tuple[Tensor, Tensor]:
+        """x [B,T,D] to [B,T,H,K], with the convolution's new state."""
+        heads = self.linear(x).unflatten(-1, self.taps.shape[1:])
+        return ops.short_conv(heads, self.taps, state, mask, reset, self.normalise, self.backend)
+
+
+class Inputs(nn.ModuleDict):
+    """A `ConvProjection` for each letter of `unit` and `plain`; those of `unit` give unit vectors."""
+
+    def __init__(self, dim: int, heads: int, conv_size: int, backend: str, unit: str, plain: str = "") -> None:
+        super().__init__({name: ConvProjection(dim, heads, conv_size, name in unit, backend) for name in unit + plain})
+
+    def initial_state(self, batch: int) -> State:
+        """The convolutions' part of a layer's state."""
+        projections = cast(dict[str, ConvProjection], self)
+        return State({f"conv_{name}": projection.initial_state(batch) for name, projection in projections.items()})
+
+    def forward(
+        self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Each projection [B,T,H,K] of x [B,T,D] by name, and the convolutions' new state."""
+        values, convs = {}, {}
+        for name, projection in self.items():
+            values[name], convs[f"conv_{name}"] = projection(x, state[f"conv_{name}"], mask, reset)
+        return values, convs
+
+
+class Gate(nn.Module):
+    """One logit for each token and head, which starts close to `start` (a number, or one for each head)."""
+
+    def __init__(self, dim: int, heads: int, start: float | list[float]) -> None:
+        super().__init__()
+        self.start = start
+        self.weight = nn.Parameter(torch.empty(heads, dim))
+        self.bias = nn.Parameter(torch.empty(heads))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.1 * self.weight.shape[1] ** -0.5)
+        if not getattr(self.bias, "_is_hf_initialized", False):  # transformers guards only nn.init's functions
+            with torch.no_grad():
+                self.bias.copy_(torch.tensor(self.start))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x [B,T,D] to [B,T,H]. The bias is added outside autocast, whose rounding would swallow small changes."""
+        return nn.functional.linear(x, self.weight) + self.bias
+
+
+class GatedOutput(nn.Module):
+    """Normalises each head's reading, gates it by the token, and mixes the heads."""
+
+    def __init__(self, dim: int, heads: int, backend: str) -> None:
+        super().__init__()
+        self.gate, self.norm, self.out = Linear(dim, dim), RMSNorm(dim // heads, backend), Linear(dim, dim)
+
+    def forward(self, reading: Tensor, x: Tensor) -> Tensor:
+        """A reading [B,T,H,V] and the layer's input [B,T,D] to [B,T,D]."""
+        return self.out(self.norm(reading, self.gate(x).view(reading.shape)).flatten(2))

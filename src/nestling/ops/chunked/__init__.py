@@ -1,0 +1,1 @@
+"""The `torch` back end: chunk-parallel plain PyTorch, for any device and dtype, with double backward."""

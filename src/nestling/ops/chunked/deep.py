@@ -1,0 +1,151 @@
+"""The deep memory's recurrence in closed form: a few products and one triangular solve for each chunk."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestling.ops.chunked.decay import decay_table
+from nestling.ops.deep_rule import (
+    DeepRule,
+    DeepState,
+    DeepWeights,
+    Tokens,
+    changed,
+    gradients,
+    mlp,
+    pack,
+    project,
+    unpack,
+)
+from nestling.ops.flags import by_row, count_since_reset, filled
+
+
+class Stream(NamedTuple):
+    """A matrix along a chunk: after t tokens it is `table[t,0] start + sum_i table[t,i+1] z_i values_i^T`."""
+
+    table: Tensor  # [B,H,1,C+1,C+1]
+    start: Tensor  # [B,H,M,in,out]
+    values: Tensor  # [B,H,M,C,out]
+
+    def read(self, x: Tensor, z: Tensor, steps: slice) -> Tensor:
+        """Read at x [B,H,M,C,in], each token at its own one of `steps`."""
+        table = self.table[..., steps, :]
+        return table[..., :1] * (x @ self.start) + (table[..., 1:] * (x @ z.mT)) @ self.values
+
+    def end(self, z: Tensor) -> Tensor:
+        """The matrix after the last token."""
+        last = self.table[..., -1, :, None]
+        return last[..., :1, :] * self.start + z.mT @ (last[..., 1:, :] * self.values)
+
+    def main(self) -> "Stream":
+        """The main memory's part."""
+        return Stream(self.table, self.start[:, :, :1], self.values[:, :, :1])
+
+
+BEFORE_WRITE, AFTER_WRITE = slice(None, -1), slice(1, None)
+
+
+def chunked_deep(
+    tokens: Tokens, weights: DeepWeights, rule: DeepRule, state: DeepState, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, Tensor, DeepState]:
+    """`ops.deep_memory`. Rows keep their own clocks, so their tokens are first dealt into a grid of aligned chunks."""
+    has_resets = reset is not None
+    mask, reset = filled(tokens.q, mask, reset)
+    count = count_since_reset(mask, reset, state.clock[:, None])
+    clocks = (count - 1) % rule.period
+    slots, chunks, size = _deal(mask, clocks, rule.chunk_size, has_resets)
+
+    def in_grid(x: Tensor) -> tuple[Tensor, ...]:  # [B,T,...] to chunks of [B,C,...]; padding goes to a spare slot
+        rows = torch.arange(x.shape[0], device=x.device)[:, None]
+        grid = x.new_zeros(x.shape[0], chunks * size + 1, *x.shape[2:]).index_put((rows, slots), x)
+        return grid[:, :-1].split(size, 1)
+
+    inputs = [None if x is None else in_grid(x) for x in tokens]
+    outputs = []
+    for index, (real, resets, clock) in enumerate(zip(in_grid(mask), in_grid(reset), in_grid(clocks), strict=True)):
+        if has_resets:
+            state = DeepState._make(None if x is None else by_row(resets[:, 0], 0, x) for x in state)
+        opens = rule.starts_chunk(clock[:, 0]) & real[:, :1]
+        state = state._replace(anchor=torch.where(opens[:, None, :, None], state.change, state.anchor))
+        chunk = Tokens._make(None if x is None else x[index].transpose(1, 2) for x in inputs)
+        out, surprise, state = _chunk(chunk, real[:, None], weights, rule, state)
+        outputs.append(torch.cat([out, surprise[..., None]], -1).transpose(1, 2))
+
+    grid = F.pad(torch.cat(outputs, 1), (0, 0, 0, 0, 0, 1))
+    result = grid.take_along_dim(slots[..., None, None], 1)
+    return result[..., :-1], result[..., -1].detach(), state._replace(clock=count[:, -1] % rule.period)
+
+
+def _deal(mask: Tensor, clocks: Tensor, chunk_size: int, has_resets: bool) -> tuple[Tensor, int, int]:
+    """Each token's slot [B,T] in a grid, with the grid's number of chunks and their size."""
+    length = mask.shape[1]
+    opens = mask & ((clocks % chunk_size == 0) | (mask.cumsum(1) == 1))
+    chunk = opens.cumsum(1) - 1
+    # Only resets make the count depend on the data, which costs a wait on a GPU.
+    chunks = max(1, int(chunk.max()) + 1) if has_resets else 1 + -(-(length - 1) // chunk_size)
+    size = min(chunk_size, length)
+    slots = chunk * size + count_since_reset(mask, opens, 0) - 1
+    return torch.where(mask, slots, chunks * size), chunks, size
+
+
+def _chunk(
+    tokens: Tokens, real: Tensor, weights: DeepWeights, rule: DeepRule, state: DeepState
+) -> tuple[Tensor, Tensor, DeepState]:
+    """One chunk of tokens ([B,H,C,D] and [B,H,C]), of which `real` [B,1,C] marks the filled slots."""
+    layers = changed(weights, state.anchor)
+    q, k, v, rate, decay, momentum = project(tokens, layers, weights.readout, rule)
+    inputs, errors, surprise = gradients(k, v, layers, rule)
+    eta = (rule.max_rate * rate.sigmoid() * real)[:, :, None, :, None]
+    kept = decay_table(F.logsigmoid(decay) * real)[:, :, None]
+    changes = unpack(state.change, k.shape[-1])
+    writes = [-eta * error for error in errors]
+
+    # A layer's change is the sum of its streams. The first decays; with momentum, a second adds up the velocities.
+    streams = [[Stream(kept, start, write)] for start, write in zip(changes, writes, strict=True)]
+    if momentum is not None and state.velocity is not None:
+        carried = decay_table(F.logsigmoid(momentum) * real)[:, :, None]
+        summed = kept[..., 1:] @ (real[:, :, None, :, None] * carried[..., 1:, :])
+        share = (-momentum).sigmoid()[:, :, None, :, None]
+        starts = unpack(state.velocity, k.shape[-1])
+        velocities = [Stream(carried, start, share * write) for start, write in zip(starts, writes, strict=True)]
+        streams = [
+            [first._replace(values=torch.zeros_like(first.values)), velocity._replace(table=summed)]
+            for (first,), velocity in zip(streams, velocities, strict=True)
+        ]
+        state = state._replace(velocity=pack([s.end(z) for s, z in zip(velocities, inputs, strict=True)]))
+    if rule.erase:
+        streams = [_erase(layer, z, eta) for layer, z in zip(streams, inputs, strict=True)]
+
+    if rule.read == "token":
+        out = _read_each_token(q, weights, streams, inputs)
+    else:
+        out = mlp(q, layers[0][:, :, 0], layers[1][:, :, 0])
+    ends = [torch.stack([s.end(z) for s in layer]).sum(0) for layer, z in zip(streams, inputs, strict=True)]
+    return out, surprise, state._replace(change=pack(ends))
+
+
+def _erase(streams: list[Stream], z: Tensor, eta: Tensor) -> list[Stream]:
+    """Add DGD's `-eta z z^T E` to the first stream. Each erasure reads the earlier ones, hence the solve."""
+    first, *rest = streams
+    known = first.values - eta * first.table[..., BEFORE_WRITE, :1] * (z @ first.start)
+    for stream in rest:
+        known = known - eta * stream.read(z, z, BEFORE_WRITE)
+    overlap = eta * first.table[..., BEFORE_WRITE, 1:] * (z @ z.mT)
+    values = torch.linalg.solve_triangular(overlap, known, upper=False, unitriangular=True)
+    return [first._replace(values=values), *rest]
+
+
+def _read_each_token(
+    q: Tensor, weights: DeepWeights, streams: list[list[Stream]], inputs: tuple[Tensor, Tensor]
+) -> Tensor:
+    """Read the main memory at q [B,H,C,D] as it stands after each token's write."""
+
+    def layer(x: Tensor, index: int, trained: Tensor) -> Tensor:
+        y = x @ trained[:, :1]
+        for stream in streams[index]:
+            y = y + stream.main().read(x, inputs[index][:, :, :1], AFTER_WRITE)
+        return y
+
+    return q + layer(F.silu(layer(q[:, :, None], 0, weights.w_in)), 1, weights.w_out)[:, :, 0]

@@ -1,0 +1,1 @@
+"""The `native` back end: C++ kernels with vector instructions and threads."""

@@ -1,0 +1,85 @@
+"""`deep_memory` on the C++ kernels."""
+
+import torch
+from torch import Tensor
+
+from nestling.ops.deep_rule import PROJECTIONS, DeepRule, DeepState, DeepWeights, Tokens, pack, unpack
+from nestling.ops.native.kernel import Arguments, Kernel, padded
+
+# The backward pass recomputes spans from saved weights. A span is short enough for its record to stay in cache.
+SPAN_TOKENS = 64
+SPAN_CHUNKS = 32
+
+
+def _allocate(x: Arguments) -> list[Tensor]:
+    q, shape = x["q"], x["change"].shape
+    kept = 1 if x["velocity"] is None else 2
+    spans = (q.shape[1] - 1) // int(x["span"]) if x["span"] else 0
+    return [
+        q.new_empty(q.shape),
+        q.new_empty(shape),
+        q.new_empty(shape),
+        q.new_empty(0 if x["velocity"] is None else shape),
+        q.new_empty(q.shape[:3]),
+        q.new_empty(shape[0], dtype=torch.long),
+        q.new_empty(*shape[:2], spans, kept, *shape[2:]),
+    ]
+
+
+_deep = Kernel(
+    "deep",
+    inputs=("q", "k", "v", "rate", "decay", "momentum", "w_in", "w_out", "readout", "change", "anchor", "velocity"),
+    flags=("clock", "mask", "reset"),
+    options=(
+        "chunk_size",
+        "period",
+        "erase",
+        "self_target",
+        "read_each_token",
+        "max_rate",
+        "span",
+        *(f"{name}_memory" for name in PROJECTIONS),
+    ),
+    outputs=("out", "new_change", "new_anchor", "new_velocity"),
+    extras=("surprise", "new_clock", "checkpoints"),
+    saved=("checkpoints",),
+    shared=("w_in", "w_out", "readout"),
+    parts=lambda x: x["q"].shape[0],
+    allocate=_allocate,
+).register()
+
+
+def native_deep(
+    tokens: Tokens, weights: DeepWeights, rule: DeepRule, state: DeepState, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, Tensor, DeepState]:
+    """`ops.deep_memory`. Features of zero neither read nor write, so odd sizes are padded to whole vectors."""
+    dim, hidden = weights.w_in.shape[2:]
+    w_in, w_out = padded(weights.w_in, -2, -1), padded(weights.w_out, -2, -1)
+    is_padded = w_in is not weights.w_in
+
+    def widen(flat: Tensor | None) -> Tensor | None:
+        return pack([padded(x, -2, -1) for x in unpack(flat, dim)]) if is_padded and flat is not None else flat
+
+    def narrow(flat: Tensor) -> Tensor:
+        if not is_padded:
+            return flat
+        first, second = unpack(flat, w_in.shape[2])
+        return pack((first[..., :dim, :hidden], second[..., :hidden, :dim]))
+
+    inputs = (
+        *(padded(x, -1) for x in (tokens.q, tokens.k, tokens.v)),
+        *(tokens.rate, tokens.decay, tokens.momentum),
+        *(w_in, w_out, None if weights.readout is None else padded(weights.readout, -1)),
+        *(widen(state.change), widen(state.anchor), widen(state.velocity)),
+    )
+    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    options = (
+        *(rule.chunk_size, rule.period, rule.erase, rule.self_target, rule.read == "token", rule.max_rate),
+        min(SPAN_TOKENS, SPAN_CHUNKS * rule.chunk_size) if training else 0,
+        *(rule.adaptive.index(name) + 1 if name in rule.adaptive else 0 for name in PROJECTIONS),
+    )
+    out, change, anchor, velocity, surprise, clock, _ = _deep(
+        *inputs, state.clock, mask, reset, *(float(option) for option in options)
+    )
+    state = DeepState(narrow(change), narrow(anchor), None if state.velocity is None else narrow(velocity), clock)
+    return out[..., :dim] if is_padded else out, surprise, state

@@ -1,0 +1,126 @@
+"""Turns a pair of C++ kernels into a differentiable `torch.library` operator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestling.ops.native import loader, threads
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The signature of the C++ functions `name` and `name_backward`, which take their arrays by these names.
+
+    The gradient of `x` is called `d_x`. An absent input is None, and an absent output is empty.
+
+    Attributes:
+        inputs: float32 tensors that take gradients.
+        flags: bool or int64 tensors.
+        options: numbers.
+        outputs: float32 results that take gradients.
+        extras: results that take none; the backward kernel gets those named in `saved`.
+        allocate: from the arguments by name, empty tensors for the outputs and then the extras.
+        shared: inputs used by many tasks. Each of `parts` tasks gets a slice of the gradient, and the slices are added
+            in a fixed order, so that results do not depend on the number of threads.
+    """
+
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    allocate: Callable[[Arguments], Sequence[Tensor]]
+    flags: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+    saved: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
+    parts: Callable[[Arguments], int] = lambda arguments: 1
+
+    def register(self) -> Callable[..., Any]:
+        """Define the operator `nestling::name(*inputs, *flags, *options)`."""
+        tensors, results = self.inputs + self.flags, self.outputs + self.extras
+        forward = self._define(self.name, tensors, results, self.allocate)
+        backward = self._define(
+            f"{self.name}_backward",
+            tensors + self.saved + _gradient_names(self.outputs),
+            _gradient_names(self.inputs),
+            self._allocate_gradients,
+        )
+
+        def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            named = dict(zip(results, _as_tuple(output), strict=True))
+            ctx.set_materialize_grads(False)
+            ctx.mark_non_differentiable(*(named[name] for name in self.extras))
+            ctx.save_for_backward(*inputs[: len(tensors)], *(named[name] for name in self.saved))
+            ctx.options = inputs[len(tensors) :]
+
+        def differentiate(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+            gradients = _as_tuple(backward(*ctx.saved_tensors, *d_results[: len(self.outputs)], *ctx.options))
+            wanted = (
+                None if not needed else gradient.sum(0) if name in self.shared else gradient
+                for name, gradient, needed in zip(self.inputs, gradients, ctx.needs_input_grad, strict=False)
+            )
+            return (*wanted, *[None] * len(self.flags + self.options))
+
+        forward.register_autograd(differentiate, setup_context=save)
+        backward.register_autograd(_refuse_double_backward)
+        return getattr(torch.ops.nestling, self.name).default
+
+    def _allocate_gradients(self, arguments: Arguments) -> list[Tensor]:
+        like = arguments[self.inputs[0]]
+        gradients = []
+        for name in self.inputs:
+            parts = (self.parts(arguments),) if name in self.shared else ()
+            gradients.append(like.new_empty(0 if arguments[name] is None else (*parts, *arguments[name].shape)))
+        return gradients
+
+    def _define(
+        self,
+        name: str,
+        tensors: tuple[str, ...],
+        results: tuple[str, ...],
+        allocate: Callable[[Arguments], Sequence[Tensor]],
+    ) -> Any:
+        parameters = [f"Tensor? {tensor}" for tensor in tensors] + [f"float {option}" for option in self.options]
+        schema = f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(results))})"
+
+        def empty_results(*values: Any) -> Any:
+            allocated = allocate(dict(zip(tensors + self.options, values, strict=True)))
+            return tuple(allocated) if len(results) > 1 else allocated[0]
+
+        def run(*values: Any) -> Any:
+            filled = empty_results(*values)
+            named = (*zip(tensors, values, strict=False), *zip(results, _as_tuple(filled), strict=True))
+            arrays = {key: x.contiguous().numpy(force=True) for key, x in named if x is not None and x.numel()}
+            options = dict(zip(self.options, values[len(tensors) :], strict=True))
+            loader.kernels.run(name, arrays, options, torch.get_num_threads(), threads.OPENMP_ENTRY)
+            return filled
+
+        operator = torch.library.custom_op(f"nestling::{name}", run, mutates_args=(), device_types="cpu", schema=schema)
+        operator.register_fake(empty_results)
+        return operator
+
+
+def padded(x: Tensor, *axes: int) -> Tensor:
+    """Fill `axes` (counted from the end) with zeros up to whole vectors."""
+    widths = [0] * (-2 * min(axes))
+    for axis in axes:
+        widths[-2 * axis - 1] = -x.shape[axis] % loader.lanes()
+    return F.pad(x, widths) if any(widths) else x
+
+
+def _gradient_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"d_{name}" for name in names)
+
+
+def _as_tuple(results: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (results,) if isinstance(results, Tensor) else results
+
+
+def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:
+    raise RuntimeError('the native kernels have no second derivative: use backend="torch"')

@@ -1,0 +1,54 @@
+"""Finds the kernels for this CPU. Each instruction set is its own extension module, so no code is shared between them."""
+
+import os
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from nestling.errors import InputError
+
+_MODULE = "nestling.ops.native._kernels_"
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this CPU can run, fastest first."""
+    if find_spec(_MODULE + "baseline") is None:
+        return []
+    supported = import_module(_MODULE + "baseline").cpu_supports()
+    return [name for name in (*supported, "baseline") if find_spec(_MODULE + name)]
+
+
+def load(name: str | None = None) -> Any:
+    """The module for one of `instruction_sets()`: by default the fastest, or None if nothing is built."""
+    names = instruction_sets()
+    if name and name not in names:
+        raise InputError(f"no {name!r} kernels for this CPU; NESTLING_ISA can be: {', '.join(names) or 'unset'}")
+    return import_module(_MODULE + (name or names[0])) if names else None
+
+
+kernels = load(os.environ.get("NESTLING_ISA"))
+_warned = False
+
+
+@torch.compiler.assume_constant_result
+def available() -> bool:
+    """Whether the kernels are built. If not, says so once."""
+    global _warned
+    if kernels is None and not _warned:
+        _warned = True
+        warnings.warn("Nestling was installed without a C++ compiler, so it runs on the slower torch back end", stacklevel=1)
+    return kernels is not None
+
+
+@torch.compiler.assume_constant_result
+def lanes() -> int:
+    """Floats in a vector. The kernels take feature axes in multiples of this."""
+    return kernels.LANES
+
+
+def instruction_set() -> str | None:
+    """What the kernels in use were compiled for: "avx512", "avx2", "neon" or "baseline"; None without kernels."""
+    return None if kernels is None else kernels.INSTRUCTION_SET

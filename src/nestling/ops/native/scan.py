@@ -1,0 +1,43 @@
+"""`scan` on the C++ kernels."""
+
+from torch import Tensor
+
+from nestling.ops.native.kernel import Arguments, Kernel, padded
+
+
+def _allocate(x: Arguments) -> list[Tensor]:
+    return [x["k"].new_empty(x["k" if x["transposed"] else "v"].shape), x["k"].new_empty(x["state"].shape)]
+
+
+_scan = Kernel(
+    "scan",
+    inputs=("q", "k", "v", "g", "a", "b", "beta", "state"),
+    flags=("mask", "reset"),
+    options=("transposed",),
+    outputs=("out", "final"),
+    allocate=_allocate,
+).register()
+
+
+def native_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    beta: Tensor | None,
+    state: Tensor,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    transposed: bool,
+) -> tuple[Tensor, Tensor]:
+    """`ops.scan`, or with `beta` the gated delta rule, for g [B,T,H,1] or [B,T,H,K]."""
+    key_dim, value_dim = state.shape[2:]
+    q, k, v, wide_state = padded(q, -1), padded(k, -1), padded(v, -1), padded(state, -2, -1)
+    g = g if g.shape[3] == 1 else padded(g, -1)
+    a, b = (None if x is None else padded(x, -1) for x in (a, b))
+    out, final = _scan(q, k, v, g, a, b, beta, wide_state, mask, reset, float(transposed))
+    if wide_state is state:
+        return out, final
+    return out[..., : key_dim if transposed else value_dim], final[..., :key_dim, :value_dim].contiguous()

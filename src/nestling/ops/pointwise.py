@@ -1,0 +1,46 @@
+"""Norms, gates and the loss: one pass over memory each on the native back end, plain PyTorch elsewhere."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestling.ops.backends import cast, resolve_backend, working_dtype
+from nestling.ops.checks import check_floats
+from nestling.ops.deep_rule import NORM_EPS
+from nestling.ops.native.pointwise import fits_vectors, native_cross_entropy, native_rms_norm, native_swiglu
+
+
+def rms_norm(x: Tensor, weight: Tensor, gate: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """Scale the last axis of x [...,D] to a root mean square of one, then by weight [D] and SiLU(gate [...,D])."""
+    check_floats("x", x, x, x.shape)
+    check_floats("weight", weight, x, x.shape[-1:])
+    check_floats("gate", gate, x, x.shape)
+    dtype = working_dtype(x)
+    wide, wide_weight, gate = x.to(dtype), weight.to(dtype), cast(gate, dtype)
+    if _is_native(backend, wide) and fits_vectors(x):
+        return native_rms_norm(wide, wide_weight, gate).to(weight.dtype)
+    out = F.rms_norm(wide, weight.shape, wide_weight, NORM_EPS)
+    return (out if gate is None else out * F.silu(gate)).to(weight.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor, backend: str = "auto") -> Tensor:
+    """SiLU(gate) * up, for two tensors of one shape."""
+    check_floats("gate", gate, up, up.shape)
+    if gate.dtype == up.dtype == torch.float32 and _is_native(backend, up) and fits_vectors(up):
+        return native_swiglu(gate, up)
+    return F.silu(gate) * up
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, backend: str = "auto") -> Tensor:
+    """The loss in nats [...] of logits [...,V] at int64 labels [...]; zero where the label is -100."""
+    check_floats("logits", logits, labels, (*labels.shape, logits.shape[-1]))
+    if labels.dtype != torch.long:
+        raise TypeError(f"labels must be int64, not {labels.dtype}")
+    logits = logits.to(working_dtype(logits))
+    if _is_native(backend, logits) and logits.numel():
+        return native_cross_entropy(logits, labels)[0]
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.flatten(), reduction="none").view(labels.shape)
+
+
+def _is_native(backend: str, x: Tensor) -> bool:
+    return resolve_backend(backend, x.device, x.dtype) == "native"

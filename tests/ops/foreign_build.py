@@ -1,0 +1,1 @@
+BUILDS={};ForeignKernels=None
