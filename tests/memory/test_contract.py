@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from nestling import memory
+from nestling.memory.deep import DeepMemory
 from tests.helpers import relative_error
 
 DIM, HEADS = 32, 2
@@ -77,11 +78,6 @@ def pytest_generate_tests(metafunc):
     chosen = any(mark.args[0] == "case" for mark in metafunc.definition.iter_markers("parametrize"))
     if "case" in metafunc.fixturenames and not chosen:
         metafunc.parametrize("case", CASES, ids=str)
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 @pytest.fixture
@@ -454,10 +450,12 @@ def test_checkpointing_gives_the_same_gradients(layer):
 @pytest.mark.parametrize("flagged", [False, True], ids=["plain", "ragged"])
 def test_compiles(case, flagged):
     torch.compiler.reset()
-    layer, x = case.build(chunk_size=4, window=4), noise(3, 6)
-    mask, reset = (flags[:, :6] for flags in ragged(24)) if flagged else (None, None)
+    layer, x = case.build(chunk_size=4, window=4), noise(3, 5)
+    mask, reset = (flags[:, 17:22] for flags in ragged(24)) if flagged else (None, None)
     state = layer(noise(3, 3))[1].detach() if flagged else None
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    # With resets, the data decides how often a deep memory's Python loop over chunks runs, so that graph must break.
+    breaks = flagged and case.backend == "torch" and isinstance(layer, DeepMemory)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=not breaks)
     actual = results(layer, x, lambda x: compiled(x, state, mask, reset), mask)
     assert_close(actual, results(layer, x, lambda x: layer(x, state, mask, reset), mask))
 
