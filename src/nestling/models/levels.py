@@ -1,0 +1,218 @@
+"""What the continuum levels hold and how they step (71). Nothing here knows the model that they adapt."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestling.memory import State
+from nestling.ops.backends import no_autocast, working_dtype
+
+Place = tuple[int, str]
+"""A layer's index, and the name of a matrix in it."""
+
+
+class Site(NamedTuple):
+    """One level's hold on one matrix."""
+
+    place: Place
+    level: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.place[0]}.{self.place[1]}.{self.level}"
+
+
+def deal_sites(levels: int, layers: Sequence[int], matrices: Sequence[str]) -> list[Site]:
+    """Deal the levels over the layers in turn, until every layer has a level and every level a layer."""
+    turns = range(max(levels, len(layers)))
+    return [Site((layers[turn % len(layers)], matrix), turn % levels) for turn in turns for matrix in matrices]
+
+
+class Pairs(NamedTuple):
+    """The matrix `errors^T inputs` of each row, as its factors [B,P,in] and [B,P,out]."""
+
+    inputs: Tensor
+    errors: Tensor
+
+    def added_to(self, matrix: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.baddbmm(matrix, self.errors.mT, self.inputs, alpha=scale)
+
+    def norm(self) -> Tensor:
+        """The Frobenius norm [B,1,1], from the two Gram matrices."""
+        squares = (self.inputs @ self.inputs.mT) * (self.errors @ self.errors.mT)
+        return squares.sum((1, 2), keepdim=True).clamp(min=0).sqrt()
+
+    def is_finite(self) -> Tensor:
+        """Whether each row's matrix, and the square of its norm, are sure to be finite [B]."""
+        return (_norm(self.inputs) * _norm(self.errors)).square().isfinite().flatten()
+
+    def are_lighter(self) -> bool:
+        """Whether these pairs take less room and time than their matrix."""
+        count, width_in, width_out = *self.inputs.shape[1:], self.errors.shape[2]
+        return count * (width_in + width_out) < width_in * width_out
+
+
+class LevelState(State):
+    """What the levels have learned.
+
+    - `chunks` [B]: fastest chunks closed since the document began. `updates` [B,levels] and `skipped` [B] count.
+    - `change.SITE` [B,out,in]: what is added to the trained matrix.
+    - `gradient.SITE` [B,out,in], for the slower levels: the part of their chunk's mean gradient known so far.
+    - `kept.SITE` [B,1,1], `inputs.SITE` and `errors.SITE`, for the fastest level within a training segment: the
+      change is then `kept * change + errors^T inputs`, so that the graph holds one matrix and not one a chunk.
+    """
+
+    def recent(self, site: str) -> Pairs | None:
+        return Pairs(self[f"inputs.{site}"], self[f"errors.{site}"]) if f"kept.{site}" in self else None
+
+    def fold(self) -> Self:
+        """The same state, with all pairs multiplied out."""
+        state = type(self)(self)
+        for site in [name.removeprefix("kept.") for name in self if name.startswith("kept.")]:
+            pairs = Pairs(state.pop(f"inputs.{site}"), state.pop(f"errors.{site}"))
+            with no_autocast(pairs.inputs):
+                state[f"change.{site}"] = pairs.added_to(state.pop(f"kept.{site}") * state[f"change.{site}"])
+        return state
+
+    def detach(self) -> Self:
+        return self.fold()  # The outer gradient is first order, so nothing here has a graph.
+
+    def clear(self, rows: Tensor) -> Self:
+        """Start a new document in the `rows` [B] that are true. The counts go on."""
+        state = self.fold()
+        for name in state.keys() - {"updates", "skipped"}:
+            state[name] = state[name].masked_fill(rows.view(-1, *[1] * (state[name].ndim - 1)), 0)
+        return state
+
+
+class Tap:
+    """Stands behind one matrix for one pass: `y = tap(x, matrix(x))` adds each row's change."""
+
+    def __init__(self, state: LevelState, sites: list[str], rank: int | None, record: bool) -> None:
+        self.state, self.sites, self.rank, self.record = state, sites, rank, record
+        self.seen: list[tuple[Tensor, Tensor]] | None = []
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        with no_autocast(x):
+            x = _project(x.to(working_dtype(x)), self.rank)
+            for site in self.sites:
+                y = y + self._read(site, x).to(y.dtype)
+        if self.record:
+            y.requires_grad_()  # The weights below may all be frozen.
+            if self.seen is not None:
+                self.seen.append((x.detach(), y))
+        return y
+
+    def release(self) -> tuple[Tensor, Tensor]:
+        """The recorded input and output. Later calls, which checkpointing makes, are not recorded."""
+        (seen,), self.seen = self.seen or [], None
+        return seen
+
+    def _read(self, site: str, x: Tensor) -> Tensor:
+        y = x @ self.state[f"change.{site}"].mT
+        if (pairs := self.state.recent(site)) is None:
+            return y
+        return torch.baddbmm(y * self.state[f"kept.{site}"], x @ pairs.inputs.mT, pairs.errors)
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The inner optimiser. When a level's chunk closes, each of its trained matrices W has its change E stepped:
+
+        E = (1 - decay) E - rate |W| clip(|W| G),    clip(U) = U / max(1, |U|)
+
+    G is the gradient of the chunk's mean loss, so |E| never passes |W| rate / decay.
+    """
+
+    chunks: Sequence[int]
+    rates: Sequence[float]
+    decays: Sequence[float]
+    rank: int | None
+    sites: Sequence[Site]
+    weights: Mapping[Place, Tensor]
+
+    def initial_state(self, batch: int) -> LevelState:
+        weight = next(iter(self.weights.values()))
+        counts = {"chunks": (batch,), "updates": (batch, len(self.chunks)), "skipped": (batch,)}
+        state = LevelState({name: weight.new_zeros(shape, dtype=torch.long) for name, shape in counts.items()})
+        for site in self.sites:
+            width_out, width_in = self.weights[site.place].shape
+            shape = (batch, width_out, min(width_in, self.rank or width_in))
+            for kind in ("change", "gradient") if site.level else ("change",):
+                state[f"{kind}.{site.name}"] = weight.new_zeros(shape, dtype=working_dtype(weight))
+        return state
+
+    def taps(self, state: LevelState, record: bool) -> dict[Place, Tap]:
+        """A tap for each adapted matrix. With `record`, each keeps its input and output."""
+        return {
+            place: Tap(state, [site.name for site in self.sites if site.place == place], self.rank, record)
+            for place in self.weights
+        }
+
+    @torch.no_grad()
+    def step(self, state: LevelState, gradients: Mapping[Place, Pairs], rows: Tensor, keep_pairs: bool) -> LevelState:
+        """Close a fastest chunk in the `rows` [B] that are true, given the gradients of its mean loss."""
+        sound = rows & torch.stack([pairs.is_finite() for pairs in gradients.values()]).all(0)
+        if not sound.all():
+            blank = ~sound[:, None, None]
+            gradients = {place: Pairs(*(x.masked_fill(blank, 0) for x in pairs)) for place, pairs in gradients.items()}
+        chunks = state["chunks"] + rows
+        due = [sound] + [rows & (chunks % (length // self.chunks[0]) == 0) for length in self.chunks[1:]]
+        counts = {"updates": state["updates"] + torch.stack(due, 1), "skipped": state["skipped"] + (rows & ~sound)}
+        state = LevelState(state, chunks=chunks, **counts)
+        with no_autocast(rows):
+            for site in self.sites:
+                if site.level:
+                    self._step_slower(state, site, gradients[site.place], due[site.level][:, None, None])
+                else:
+                    self._step_fastest(state, site, gradients[site.place], sound[:, None, None], keep_pairs)
+        return state
+
+    def _step_fastest(self, state: State, site: Site, gradient: Pairs, due: Tensor, keep_pairs: bool) -> None:
+        name = site.name
+        # Whichever of the matrix and its factors is smaller gives the norm sooner.
+        matrix = None if gradient.are_lighter() else gradient.errors.mT @ gradient.inputs
+        kept, size = self._coefficients(site, gradient.norm() if matrix is None else _norm(matrix), due)
+        if matrix is not None:
+            state[f"change.{name}"] = torch.addcmul(kept * state[f"change.{name}"], size, matrix)
+            return
+        pairs = Pairs(gradient.inputs, size * gradient.errors)
+        if f"kept.{name}" in state:
+            older = Pairs(state.pop(f"inputs.{name}"), kept * state.pop(f"errors.{name}"))
+            pairs = Pairs(*(torch.cat(both, 1) for both in zip(older, pairs, strict=True)))
+            kept = kept * state.pop(f"kept.{name}")
+        if keep_pairs and pairs.are_lighter():
+            state.update({f"kept.{name}": kept, f"inputs.{name}": pairs.inputs, f"errors.{name}": pairs.errors})
+        else:
+            state[f"change.{name}"] = pairs.added_to(kept * state[f"change.{name}"])
+
+    def _step_slower(self, state: State, site: Site, gradient: Pairs, due: Tensor) -> None:
+        total = gradient.added_to(state[f"gradient.{site.name}"], self.chunks[0] / self.chunks[site.level])
+        if due.any():
+            kept, size = self._coefficients(site, _norm(total), due)
+            state[f"change.{site.name}"] = torch.addcmul(kept * state[f"change.{site.name}"], size, total)
+            total = total.masked_fill(due, 0)
+        state[f"gradient.{site.name}"] = total
+
+    def _coefficients(self, site: Site, gradient_norm: Tensor, due: Tensor) -> tuple[Tensor, Tensor]:
+        """`kept` and `size` [B,1,1] of `E = kept E + size G`, which are 1 and 0 in rows that are not due."""
+        scale = torch.linalg.vector_norm(self.weights[site.place], dtype=gradient_norm.dtype)
+        size = -self.rates[site.level] * scale.square() / (scale * gradient_norm).clamp(min=1)
+        return 1 - self.decays[site.level] * due.to(size.dtype), size * due
+
+
+def _norm(matrices: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+
+
+def _project(x: Tensor, rank: int | None) -> Tensor:
+    """The low-rank form's fixed map: channels that are `rank` apart are summed. It needs no weights and no product."""
+    if rank is None or rank >= x.shape[-1]:
+        return x
+    groups = math.ceil(x.shape[-1] / rank)
+    return F.pad(x, (0, groups * rank - x.shape[-1])).unflatten(-1, (groups, rank)).sum(-2) / math.sqrt(groups)

@@ -1,0 +1,60 @@
+"""From final hidden states to what the caller wants, sharing the work with the levels' inner gradient."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from nestling import ops
+from nestling.ops.backends import no_autocast
+
+UNSCORED = -100
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Gives the losses [B,T] of `targets` if there are any, else the logits [B,T,V] or, if `defer`, its input."""
+
+    head: nn.Module
+    backend: str = "auto"
+    defer: bool = False
+
+    def __call__(self, hidden: Tensor, targets: Tensor | None) -> Tensor:
+        return hidden if self.defer and targets is None else self._from_logits(self.head(hidden), targets)
+
+    def with_error(self, hidden: Tensor, targets: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, and the gradient [B,T,D] of the summed loss of `labels` with respect to `hidden`."""
+        if targets is not None and isinstance(self.head, nn.Linear) and ((targets == labels) | (targets < 0)).all():
+            logits = self.head(hidden.detach())
+            losses, slope = self._losses_and_slope(logits, labels)
+            error = ops.linear(slope, self.head.weight.detach().T).to(hidden.dtype)
+            return _KnownSlopes.apply(losses, logits, slope, hidden, error).masked_fill(targets < 0, 0), error
+        logits = self.head(hidden)
+        with no_autocast(hidden):
+            (error,) = torch.autograd.grad(logits, hidden, self._losses_and_slope(logits, labels)[1], retain_graph=True)
+        return hidden if self.defer and targets is None else self._from_logits(logits, targets), error
+
+    def _from_logits(self, logits: Tensor, targets: Tensor | None) -> Tensor:
+        return logits if targets is None else ops.cross_entropy(logits, targets, backend=self.backend)
+
+    def _losses_and_slope(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits.detach().requires_grad_()
+        losses = ops.cross_entropy(logits, labels, backend=self.backend)
+        return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
+
+
+class _KnownSlopes(torch.autograd.Function):
+    """Joins losses [B,T] to the graph through gradients at hand: the outer pass only has to weigh each position."""
+
+    @staticmethod
+    def forward(ctx: Any, losses: Tensor, logits: Tensor, slope: Tensor, hidden: Tensor, error: Tensor) -> Tensor:
+        ctx.save_for_backward(slope, error)
+        return losses.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        slope, error = (known * weight[..., None].to(known.dtype) for known in ctx.saved_tensors)
+        return None, slope, None, error, None
