@@ -19,7 +19,9 @@ def foreign_kernels(tmp_path_factory):
             built[name] = ForeignKernels(BUILDS[name], tmp_path_factory.mktemp(name))
         return built[name]
 
-    return get
+    yield get
+    for kernels in built.values():
+        kernels.close()
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ class GatedDelta(Memory):
     def mix(self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None) -> tuple[Tensor, State]:
         inputs, convs = self.inputs(x, state, mask, reset)
         q, k, v = inputs["q"] * self.head_dim**-0.5, inputs["k"], inputs["v"]
-        g = -self.log_decay_scale.to(v.dtype).exp() * F.softplus(self.decay(x).to(v.dtype))
+        g = self.log_decay_scale.to(v.dtype).exp() * F.logsigmoid(-self.decay(x).to(v.dtype))  # -A softplus
         beta = self.rate(x).sigmoid()
         reading, matrix = ops.gated_delta_rule(q, k, v, g, beta, state["matrix"], mask, reset, self.backend)
         return self.output(reading, x), State(convs, matrix=matrix)

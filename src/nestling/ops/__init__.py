@@ -4,8 +4,9 @@ from nestling.ops.backends import BACKENDS, resolve_backend
 from nestling.ops.conv import short_conv
 from nestling.ops.deep import deep_memory
 from nestling.ops.deep_rule import NORM_EPS, DeepRule, DeepState, DeepWeights
-from nestling.ops.dense import fast_bfloat16, linear, tune_process
+from nestling.ops.dense import linear
 from nestling.ops.linear_memory import gated_delta_rule, scan
+from nestling.ops.machine import fast_bfloat16, tune_process
 from nestling.ops.native.loader import instruction_set
 from nestling.ops.pointwise import cross_entropy, rms_norm, swiglu
 

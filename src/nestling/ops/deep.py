@@ -58,6 +58,8 @@ def deep_memory(
         return torch.zeros_like(v), torch.zeros_like(tokens.rate), state
 
     run = {"reference": reference_deep, "torch": chunked_deep, "native": native_deep}[backend]
+    if backend == "torch" and reset is not None:  # Resets decide the number of chunks, which no graph can hold.
+        run = torch.compiler.disable(run)
     with no_autocast(q):
         out, surprise, state = run(tokens, weights, rule, state, mask, reset)
     return out.to(v.dtype), surprise, state

@@ -39,7 +39,9 @@ def available() -> bool:
     global _warned
     if kernels is None and not _warned:
         _warned = True
-        warnings.warn("Nestling was installed without a C++ compiler, so it runs on the slower torch back end", stacklevel=1)
+        warnings.warn(
+            "Nestling was installed without a C++ compiler, so it runs on the slower torch back end", stacklevel=1
+        )
     return kernels is not None
 
 

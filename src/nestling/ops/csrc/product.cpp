@@ -1,0 +1,161 @@
+#include "product.h"
+
+namespace nestling {
+namespace {
+
+constexpr int kTileRows = 6;
+constexpr int kAccumulators = kRegisters * 3 / 4;  // The other registers hold operands.
+
+struct Product {
+  Mat c;
+  const float* a;
+  Index a_row, a_step;  // a's strides along c's rows and along the sum
+  Mat b;
+  Term first, second;
+};
+
+// A tile of c stays in registers through the whole sum.
+template <int Rows, int Vectors>
+NESTLING_INLINE void tile(const Product& p, int row, int col) {
+  const Index width = p.c.cols, corner = row * width + col, a_row = p.a_row, a_step = p.a_step;
+  Vec total[Rows][Vectors];
+  auto each = [&](auto visit) {
+    NESTLING_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      NESTLING_UNROLL
+      for (int j = 0; j < Vectors; ++j) visit(total[i][j], corner + i * width + j * kLanes);
+    }
+  };
+  each([](Vec& x, Index) { x = 0.f; });
+  const float *a = p.a + row * a_row, *b = p.b.data + col;
+  for (const float* end = b + p.b.rows * width; b != end; a += a_step, b += width) {
+    NESTLING_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      const Vec factor = a[i * a_row];
+      NESTLING_UNROLL
+      for (int j = 0; j < Vectors; ++j) total[i][j] = fma(factor, load(b + j * kLanes), total[i][j]);
+    }
+  }
+  auto add_term = [&](const float* data, Vec factor) {
+    each([=](Vec& x, Index at) { x = fma(load(data + at), factor, x); });
+  };
+  if (p.first.data) add_term(p.first.data, p.first.factor);
+  if (p.second.data) add_term(p.second.data, p.second.factor);
+  each([c = p.c.data](Vec& x, Index at) { store(c + at, x); });
+}
+
+// The widest tiles that fit, then narrower ones for what is left.
+template <int Rows, int Vectors = 8>
+void strip(const Product& p, int row, int col = 0) {
+  if constexpr (Rows * Vectors <= kAccumulators) {
+    for (; col + Vectors * kLanes <= p.c.cols; col += Vectors * kLanes) tile<Rows, Vectors>(p, row, col);
+  }
+  if constexpr (Vectors > 1) {
+    if (col < p.c.cols) strip<Rows, Vectors / 2>(p, row, col);
+  }
+}
+
+void run(const Product& p) {
+  for (int row = 0; row < p.c.rows;) {
+    // Two middling strips beat a full one and a sliver, which has too few sums in flight.
+    const int left = p.c.rows - row;
+    const int rows = left <= kTileRows ? left : left < kTileRows + 4 ? (left + 1) / 2 : kTileRows;
+    switch (rows) {
+      case 1: strip<1>(p, row); break;
+      case 2: strip<2>(p, row); break;
+      case 3: strip<3>(p, row); break;
+      case 4: strip<4>(p, row); break;
+      case 5: strip<5>(p, row); break;
+      default: strip<kTileRows>(p, row);
+    }
+    row += rows;
+  }
+}
+
+// to = from^T, filled up with zero columns. The rows of `from` are a whole number of blocks long.
+void transpose(Mat to, Mat from) {
+  for (int i = 0; i < to.cols; i += kBlock) {
+    const int rows = from.rows - i;
+    const float* source = from[std::min(i, from.rows)];
+    if (rows >= kBlock) {
+      for (int j = 0; j < to.rows; j += kBlock) transpose_block(to[j] + i, to.cols, source + j, from.cols, kBlock);
+    } else {
+      for (int j = 0; j < to.rows; j += kBlock) transpose_block(to[j] + i, to.cols, source + j, from.cols, rows);
+    }
+  }
+}
+
+void dots_with_rows(float* out, const float* x, Mat b) {
+  int i = 0;
+  for (; i + 4 <= b.rows; i += 4) {
+    Vec totals[4] = {0.f, 0.f, 0.f, 0.f};
+    for (int j = 0; j < b.cols; j += kLanes) {
+      const Vec factor = load(x + j);
+      NESTLING_UNROLL
+      for (int r = 0; r < 4; ++r) totals[r] = fma(factor, load(b[i + r] + j), totals[r]);
+    }
+    sum4(totals[0], totals[1], totals[2], totals[3], out + i);
+  }
+  for (; i < b.rows; ++i) out[i] = dot(x, b[i], b.cols);
+}
+
+// Vectors run along rows, so some operand must be turned. Picks the way that moves the least.
+void transposed_product(Scratch& scratch, Mat c, Mat a, Mat b, bool accumulate) {
+  Scratch::Scope scope(scratch);
+  const bool few_rows = a.rows < 4;
+  const bool turn_result = a.rows % (2 * kLanes) == 0 && Index(a.rows) * (b.rows + b.cols) * 2 <= b.size();
+  if (!few_rows && !turn_result) {
+    Mat turned = scratch.take(b.cols, c.cols);
+    transpose(turned, b);
+    return multiply(c, a, turned, accumulate ? Term(c) : Term());
+  }
+  Mat result = accumulate ? scratch.like(c) : c;
+  if (few_rows) {
+    for (int i = 0; i < a.rows; ++i) {
+      for (int j = b.rows / kLanes * kLanes; j < c.cols; j += kLanes) store(result[i] + j, 0.f);
+      dots_with_rows(result[i], a[i], b);
+    }
+  } else {
+    Mat turned_a = scratch.take(a.cols, a.rows), turned_c = scratch.take(b.rows, a.rows);
+    transpose(turned_a, a);
+    multiply(turned_c, b, turned_a);
+    transpose(result, turned_c);
+  }
+  if (accumulate) add(c.data, result.data, c.size());
+}
+
+constexpr int kSolveRows = 4;  // Rows solved one by one; all before them enter as a product.
+
+}  // namespace
+
+void multiply(Mat c, Mat a, Mat b, Term first, Term second) { run({c, a.data, a.cols, 1, b, first, second}); }
+
+void multiply_tn(Mat c, Mat a, Mat b, Term first, Term second) { run({c, a.data, 1, a.cols, b, first, second}); }
+
+void multiply_nt(Scratch& scratch, Mat c, Mat a, Mat b) { transposed_product(scratch, c, a, b, false); }
+
+void add_multiply_nt(Scratch& scratch, Mat c, Mat a, Mat b) { transposed_product(scratch, c, a, b, true); }
+
+void substitute(Mat x, Mat lower) {
+  for (int first = 0; first < x.rows; first += kSolveRows) {
+    const int end = std::min(first + kSolveRows, x.rows);
+    Mat block = x.slice(first, end - first);
+    if (first > 0) run({block, lower[first], lower.cols, 1, x.slice(0, first), block, {}});
+    for (int t = first + 1; t < end; ++t) {
+      for (int i = first; i < t; ++i) add_scaled(x[t], lower[t][i], x[i], x.cols);
+    }
+  }
+}
+
+void substitute_transposed(Mat x, Mat lower) {
+  for (int end = x.rows; end > 0; end -= kSolveRows) {
+    const int first = std::max(end - kSolveRows, 0);
+    Mat block = x.slice(first, end - first);
+    if (end < x.rows) run({block, lower[end] + first, 1, lower.cols, x.slice(end, x.rows - end), block, {}});
+    for (int i = end - 2; i >= first; --i) {
+      for (int t = i + 1; t < end; ++t) add_scaled(x[i], lower[t][i], x[t], x.cols);
+    }
+  }
+}
+
+}  // namespace nestling

@@ -1,0 +1,37 @@
+"""What this machine is fast at, and the process-wide settings that suit training on it."""
+
+import ctypes
+import platform
+
+import torch
+
+# Older torch releases cannot say, and get the plain routes.
+_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h
+
+
+def mkl_is_held_back() -> bool:
+    """Whether this is an AMD CPU with AVX-512, which torch's default BLAS leaves unused."""
+    return "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
+
+
+def fast_bfloat16(device: torch.device | str) -> bool:
+    """Whether the device multiplies bfloat16 in hardware. Elsewhere it is many times slower than float32."""
+    kind = torch.device(device).type
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return kind == "cpu" and (_CPU.get("avx512_bf16", False) or _CPU.get("amx_bf16", False))
+
+
+def tune_process() -> None:
+    """Flush denormals to zero, and keep freed memory for reuse. The commands call this; importing Nestling does not.
+
+    Call it before torch's first parallel operation, so that its worker threads inherit the first setting. By default
+    glibc returns each large tensor to the system, and the next step pays to fault the same pages in again.
+    """
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
