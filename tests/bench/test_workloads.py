@@ -40,7 +40,7 @@ def test_scan_error_is_small_for_both_rules_and_large_for_a_wrong_one():
     def no_decay_gradient(q, k, v, g, beta):
         return ops.gated_delta_rule(q, k, v, g.detach() + 0 * g, beta)
 
-    assert 0 < workloads.scan(20).error() < 1e-5
+    assert 0 < workloads.scan(40).error() < 1e-5
     assert 0 < peers.transformers_scan(20).error() < 1e-5
     assert workloads.scan(20, no_decay_gradient).error() > 0.01
 

@@ -17,6 +17,8 @@ INSTALL = {
 TRANSFORMERS_NOTE = "Qwen3-Next's PyTorch rule at its default chunk of 64. It computes the same, but scales q itself."
 TITANS_NOTE = (
     "NeuralMemory with batch_size = chunk_size, which refreshes its weights every chunk; by default it never does. "
+    "Its largest step is 0.1, as in its training script, and it starts with little decay: that changes no operation, "
+    "and with its defaults the results overflow within 1,024 tokens. "
     "It reads at the chunk's start (a chunk's last token sees that chunk), and has one decay and one momentum for a "
     "chunk where we have them for each token. Its MLP uses GELU and a layer norm that also learns, and it normalises "
     "its input. We add convolutions, clip the inner gradient and gate every output channel."
@@ -41,7 +43,10 @@ def neural_memory(dim: int, heads: int, hidden: int, chunk_size: int) -> nn.Modu
     from titans_pytorch import MemoryMLP, NeuralMemory
 
     model = MemoryMLP(dim // heads, depth=2, expansion_factor=hidden * heads / dim)
-    return NeuralMemory(dim, chunk_size, batch_size=chunk_size, dim_head=dim // heads, heads=heads, model=model)
+    stable = {"default_step_transform_max_lr": 0.1, "init_decay_bias": -6.0}
+    return NeuralMemory(
+        dim, chunk_size, batch_size=chunk_size, dim_head=dim // heads, heads=heads, model=model, **stable
+    )
 
 
 def titans_pytorch(length: int, dim: int, heads: int, hidden: int, chunk_size: int) -> Workload:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from nestling import memory, ops
 from nestling.bench.operations import deep_operations
@@ -59,18 +60,22 @@ def _scan_inputs(length: int) -> tuple[Tensors, Tensor]:
 def _scan_results(rule: Rule, inputs: Tensors, cotangent: Tensor) -> Tensors:
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
     out, state = rule(*leaves.values())
-    return differentiate(out, cotangent, leaves) | {"state": state.detach().transpose(1, 2)}  # heads third in all
+    return differentiate(out, cotangent, leaves) | {"state": state.detach()}
 
 
 @cache
 def _scan_oracle(length: int) -> Tensors:
-    """The float64 token loop. It keeps every token's state, so it takes one head at a time."""
+    """The float64 token loop, recomputed in segments so that it never holds every token's state."""
+
+    def loop(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, state = [], torch.zeros(BATCH, SCAN_HEADS, SCAN_DIM, SCAN_DIM, dtype=torch.float64)
+        for segment in zip(*(tensor.split(32, 1) for tensor in inputs), strict=True):
+            out, state = checkpoint(ops.gated_delta_rule, *segment, state, backend="reference", use_reentrant=False)
+            outputs.append(out)
+        return torch.cat(outputs, 1), state
+
     inputs, cotangent = _scan_inputs(length)
-    loop, heads = partial(ops.gated_delta_rule, backend="reference"), []
-    for head in range(SCAN_HEADS):
-        part = {name: tensor[:, :, head, None].double() for name, tensor in inputs.items()}
-        heads.append(_scan_results(loop, part, cotangent[:, :, head, None].double()))
-    return {name: torch.cat([head[name] for head in heads], 2) for name in heads[0]}
+    return _scan_results(loop, {name: tensor.double() for name, tensor in inputs.items()}, cotangent.double())
 
 
 def deep_kernel(length: int, rule: ops.DeepRule, heads: int, dim: int, hidden: int, momentum: bool) -> Workload:

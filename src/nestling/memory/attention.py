@@ -13,6 +13,7 @@ from nestling.memory.base import Memory
 from nestling.memory.blocks import Linear
 from nestling.memory.registry import register
 from nestling.memory.state import State
+from nestling.ops.backends import check_backend, working_dtype
 
 ROTARY_BASE = 10_000.0
 _TURN = 2**32  # steps in a full circle
@@ -45,9 +46,7 @@ class Attention(Memory):
 
     def __init__(self, dim: int, heads: int, backend: str = "auto") -> None:
         super().__init__(dim, heads)
-        if backend not in ("auto", "reference", "torch", "native"):
-            raise InputError(f"unknown backend {backend!r}; choose from auto, reference, torch, native")
-        self.backend = "reference" if backend == "reference" else "torch"
+        self.backend = "reference" if check_backend(backend) == "reference" else "torch"
         self.window: int | None = None
         self.qkv = Linear(dim, 3 * dim)
         self.out = Linear(dim, dim)
@@ -95,7 +94,7 @@ class Attention(Memory):
     def _project(self, x: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Rotated queries and keys, in at least float32, and values: each [B,H,T,K]."""
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, self.head_dim)).unbind(2)
-        angle = rotary_angles(position, self.head_dim, torch.promote_types(q.dtype, torch.float32))[:, :, None]
+        angle = rotary_angles(position, self.head_dim, working_dtype(q))[:, :, None]
         cos, sin = angle.cos(), angle.sin()
         return _rotate(q, cos, sin).transpose(1, 2), _rotate(k, cos, sin).transpose(1, 2), v.transpose(1, 2)
 
