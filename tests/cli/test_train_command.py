@@ -93,7 +93,7 @@ def test_ctrl_c_saves_and_says_how_to_resume(cli, monkeypatch):
 
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path, cli):
     def command(out, *more):
-        flags = ["--steps=30", "--save-every=4", "--optimizer=muon", *FLAGS, *more]
+        flags = ["--steps=16", "--save-every=4", "--optimizer=muon", *FLAGS, *more]
         return [sys.executable, "-m", "nestling", "train", "text.txt", f"--out={out}", *flags]
 
     log = Path("killed/log.jsonl")

@@ -60,6 +60,10 @@ def test_a_saved_tokenizer_spells_text_that_it_never_saw(byte_level, tmp_path):
     assert tokenizer.decode(next(encode_pieces(tokenizer, [text]))) == text
 
 
-def test_a_folder_without_a_tokenizer_is_named(tmp_path):
+@pytest.mark.parametrize("content", [None, "{", '{"added_tokens": [], "model": 3}'])
+def test_a_folder_without_a_sound_tokenizer_is_named(tmp_path, byte_level, content):
+    if content:
+        byte_level.save_pretrained(tmp_path)
+        (tmp_path / "tokenizer.json").write_text(content)
     with pytest.raises(InputError, match=tmp_path.name):
         load_tokenizer(str(tmp_path))

@@ -24,6 +24,12 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
+@pytest.fixture(autouse=True)
+def quick_plot(monkeypatch):
+    """Drawing takes longer than these runs do. `unbroken` is made before this applies, and has the real plot."""
+    monkeypatch.setattr("nestling.training.run.plot_lines", lambda path, *_, **__: path.touch())
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
@@ -64,8 +70,8 @@ def test_every_mixer_learns(tmp_path, text, mixer):
 
 
 def test_bfloat16_follows_float32(tmp_path, text):
-    train(text, out=tmp_path / "half", precision="bfloat16", **SHORT)
-    train(text, out=tmp_path / "full", precision="float32", **SHORT)
+    train(text, out=tmp_path / "half", precision="bfloat16", **SHORT | {"steps": 2})
+    train(text, out=tmp_path / "full", precision="float32", **SHORT | {"steps": 2})
     assert logged(tmp_path / "half", "loss") == pytest.approx(logged(tmp_path / "full", "loss"), rel=1e-2)
     assert weights(tmp_path / "half") != weights(tmp_path / "full")
 

@@ -45,9 +45,8 @@ def read(
     if as_json:
         print_json({key: getattr(reading, key) for key in ("tokens", "perplexity", "bits_per_byte", "state_bytes")})
     else:
-        say(
-            f"{reading.tokens:,} tokens: perplexity {reading.perplexity:.2f}, {reading.bits_per_byte:.4f} bits per byte."
-        )
+        say(f"Read {reading.tokens:,} tokens.")
+        say(f"{reading.bits_per_byte:.4f} bits per byte, perplexity {reading.perplexity:.2f}.")
         say(f"The memory takes {reading.state_bytes:,} bytes" + (f", in {memory}" if memory and not frozen else "."))
 
 

@@ -56,14 +56,14 @@ def train(
 
     Options that are left out come from the preset, or with --resume from the saved run.
     """
-    options = context.params | {"levels": _parse_levels(levels), "config": _parse_config(config)}
-    del options["as_json"]
+    options: dict[str, Any] = {name: value for name, value in context.params.items() if name != "as_json"}
+    options.update(files=files or (), valid=valid or (), levels=_parse_levels(levels), config=_parse_config(config))
     prepare_process()
     from nestling import training
 
     try:
         with progress_bar() as update:
-            result = training.train(**options | {"files": files or (), "valid": valid or ()}, progress=update)
+            result = training.train(**options, progress=update)
     except KeyboardInterrupt:
         if (out / "run.json").exists():
             warn(f"Stopped. To go on: nestling train --out {shlex.quote(str(out))} --resume")

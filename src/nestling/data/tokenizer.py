@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from nestling.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedTokenizerBase
+    from transformers.tokenization_utils_base import CharSpan
 
 START_TOKEN = "<|start|>"
 MIN_VOCAB_SIZE = 257  # every byte, and the start token
@@ -46,8 +47,9 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"cannot load the tokenizer {name}: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # for a broken file, `tokenizers` raises no narrower class
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the tokenizer {name}: {reason}") from error
 
 
 def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
@@ -85,7 +87,7 @@ def _find_overlap(tokenizer: PreTrainedTokenizerBase, text: str, encoding: Batch
     """
     ids = encoding["input_ids"]
     for first in range(len(ids) - 2 * _HELD_TOKENS, 0, -1)[:8]:
-        tail = text[encoding.token_to_chars(first).start :]
+        tail = text[cast("CharSpan", encoding.token_to_chars(first)).start :]
         tail_ids = _encode(tokenizer, tail)["input_ids"]
         if tail_ids[-_HELD_TOKENS:] == ids[-_HELD_TOKENS:]:
             return tail, len(tail_ids) - _HELD_TOKENS

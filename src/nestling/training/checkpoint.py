@@ -28,8 +28,11 @@ def save_checkpoint(
             tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
     # Copies, because safetensors refuses views and tensors that share storage.
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    with atomic_write(path) as temporary:
-        save_file(copies, temporary, {"nestling_checkpoint": json.dumps({"version": VERSION, **header})})
+    try:
+        with atomic_write(path) as temporary:
+            save_file(copies, temporary, {"nestling_checkpoint": json.dumps({"version": VERSION, **header})})
+    except SafetensorError as error:  # which is how it reports a full disk
+        raise OSError(f"cannot write {path}: {error}") from error
 
 
 def load_checkpoint(

@@ -4,7 +4,6 @@ import json
 import math
 import signal
 import threading
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from nestling import ops
 from nestling.memory import Memory
@@ -20,7 +21,7 @@ def sort_parameters(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     The last has norms, gates, filters and per-head initial weights, for which zero is no neutral value to decay to.
     """
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-    if hasattr(model, "get_output_embeddings") and (head := model.get_output_embeddings()) is not None:
+    if isinstance(model, PreTrainedModel) and (head := model.get_output_embeddings()) is not None:
         tables.append(head.weight)
     kinds = {id(gate): "other" for module in model.modules() if isinstance(module, Memory) for gate in _gates(module)}
     kinds |= {id(table): "embedding" for table in tables}

@@ -130,6 +130,7 @@ def _fit(folder: RunFolder, record: Record, progress: Progress) -> TrainResult:
         position = loop.run(progress)
     except Diverged:
         folder.write_record(replace(record, diverged=True))
+        _plot_losses(folder)
         raise
     except KeyboardInterrupt:
         _plot_losses(folder)

@@ -1,6 +1,7 @@
 """The model that a run's settings describe, and whether it can be trained here."""
 
 import inspect
+from typing import Any
 
 import torch
 
@@ -24,7 +25,8 @@ def model_config(settings: Settings, vocab_size: int, start_id: int = 0) -> Nest
             raise InputError(f"give {name} with {flag(name)}, not with --set")
         if name not in known:
             raise InputError(f"--set {name} is not a model setting; choose from {', '.join(known)}")
-    chosen = {name: getattr(settings, name) for name in _FLAGS} | {"vocab_size": vocab_size} | settings.config
+    chosen: dict[str, Any] = {name: getattr(settings, name) for name in _FLAGS} | settings.config
+    chosen["vocab_size"] = vocab_size
     try:
         return NestlingConfig(**chosen, bos_token_id=start_id, eos_token_id=start_id, pad_token_id=start_id)
     except TypeError as error:  # a mixer's option of the wrong type
