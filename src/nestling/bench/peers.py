@@ -1,6 +1,5 @@
 """Other packages' versions of our layers, called as their documentation says, and how they differ from ours."""
 
-import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,9 +31,8 @@ NESTED_LEARNING_NOTE = (
 
 def transformers_scan(length: int) -> Workload:
     """transformers' chunked gated delta rule."""
-    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule as chunked
 
-    chunked = inspect.unwrap(torch_chunk_gated_delta_rule)  # Its wrapper may hand over to other packages' kernels.
     return workloads.scan(length, lambda *inputs: chunked(*inputs, output_final_state=True), workloads.SCAN_DIM**-0.5)
 
 
