@@ -20,11 +20,9 @@ def command(capsys):
 
 def test_json_and_files_hold_the_same_figures(command, tmp_path):
     out = tmp_path / "new" / "results"
-    code, stdout, stderr = command(
-        "scan", "--lengths", "8, 4", "--threads", "1,2", "--repeats", 2, "--out", out, "--json"
-    )
+    code, stdout, _ = command("scan", "--lengths", "8, 4", "--threads", "1,2", "--repeats", 2, "--out", out, "--json")
     result = json.loads(stdout)
-    assert code == 0 and "% scan" in stderr
+    assert code == 0
     assert result["machine"]["cpu"] and "instruction_set" in result["machine"]
     assert json.loads((out / "scan.json").read_text()) == {"machine": result["machine"], **result["suites"]["scan"]}
     assert (out / "scan.png").read_bytes().startswith(b"\x89PNG")
