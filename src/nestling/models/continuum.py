@@ -107,7 +107,7 @@ class Continuum:
         if not any(resets):
             return None
         rows = self._flags(resets)
-        self.learned = self.learned.clear(rows)
+        self.learned = self.learned.restart(rows)
         self._empty_chunks(resets)
         self.chunk = State(self.chunk, resets=self.chunk["resets"] | rows)
         return rows[:, None] & (torch.arange(width, device=rows.device) == 0)

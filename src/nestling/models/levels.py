@@ -82,7 +82,7 @@ class LevelState(State):
     def detach(self) -> Self:
         return self.fold()  # The outer gradient is first order, so nothing here has a graph.
 
-    def clear(self, rows: Tensor) -> Self:
+    def restart(self, rows: Tensor) -> Self:
         """Start a new document in the `rows` [B] that are true. The counts go on."""
         state = self.fold()
         for name in state.keys() - {"updates", "skipped"}:

@@ -13,7 +13,8 @@ from nestling.models.config import NestlingConfig
 from nestling.models.model import NestlingForCausalLM
 
 # The settings that change what a memory means, besides the shapes of the weights.
-_DEFINING = ("mixer", "mixer_options", "chunk_size", "window", "num_attention_heads", "levels", "level_rank")
+_DEFINING = ("mixer", "mixer_options", "chunk_size", "window", "num_attention_heads")
+_DEFINING_LEVELS = ("levels", "level_matrices", "level_rank")
 
 
 @torch.inference_mode(False)  # The levels take gradients through the weights, even then.
@@ -47,7 +48,7 @@ def load(folder: str | Path) -> NestlingForCausalLM:
 def fingerprint(model: NestlingForCausalLM) -> str:
     """A SHA-256 of the weights and of the settings that give a memory its meaning."""
     config = model.config
-    settings = [getattr(config, name) for name in _DEFINING]
+    settings = [getattr(config, name) for name in _DEFINING + _DEFINING_LEVELS] + config.adapted_layers()
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name, weight in sorted(model.state_dict().items()):
         digest.update(f"{name}{list(weight.shape)}".encode())

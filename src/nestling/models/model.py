@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,7 @@ class NestlingForCausalLM(PreTrainedModel, ForwardOnlyGenerationMixin):
         """Transformers makes `nn.init` pass over the weights that it loaded."""
         if module is self.embed_tokens or module is self.lm_head:
             nn.init.normal_(module.weight, std=INIT_STD)
-        elif isinstance(module, nn.Linear) and any(module in block.outputs for block in self.layers):
+        elif isinstance(module, nn.Linear) and any(module in block.outputs for block in self._blocks()):
             # What is added to the residual stream starts small, so that its size does not grow with depth.
             nn.init.normal_(module.weight, std=INIT_STD / math.sqrt(2 * len(self.layers)))
         elif callable(reset := getattr(module, "reset_parameters", None)):
@@ -76,7 +76,7 @@ class NestlingForCausalLM(PreTrainedModel, ForwardOnlyGenerationMixin):
 
     def new_cache(self, batch: int = 1) -> NestlingCache:
         """The cache of `batch` rows that have read nothing."""
-        mixers: list[Any] = [block.mixer for block in self.layers]
+        mixers = [block.mixer for block in self._blocks()]
         states, progress = [mixer.initial_state(batch) for mixer in mixers], None
         if levels := self._levels():
             progress = initial_progress(levels, states[self._lowest_adapted() :], batch, self.config.hidden_size)
@@ -232,6 +232,9 @@ class NestlingForCausalLM(PreTrainedModel, ForwardOnlyGenerationMixin):
         weights = {(layer, name): getattr(self.layers[layer].mlp, name).weight for (layer, name), _ in sites}
         rates, decays = config.for_each_level("level_rate"), config.for_each_level("level_decay")
         return Levels(config.levels, rates, decays, config.level_rank, sites, weights)
+
+    def _blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.layers))
 
     def _lowest_adapted(self) -> int:
         return self.config.adapted_layers()[0]

@@ -36,12 +36,13 @@ def cut_rounds(
     ids: Tensor, targets: Tensor | None, mask: Tensor | None, reset: Tensor | None, filled: list[int], chunk: int
 ) -> list[Round]:
     """The rounds of a call whose rows have `filled` tokens in their open chunks. Other tensors are [B,T]."""
+    tokens, masks, resets, following = ([] if x is None else x.tolist() for x in (ids, mask, reset, targets))
     rows = []
     for row, fill in enumerate(filled):
-        real = list(range(ids.shape[1])) if mask is None else mask[row].nonzero().flatten().tolist()
-        starts = [] if reset is None else reset[row, real].nonzero().flatten().tolist()
-        last = int(targets[row, real[-1]]) if targets is not None and real else UNSCORED
-        rows.append(_cut_row(real, [*ids[row, real].tolist(), last], starts, fill, chunk))
+        real = [column for column in range(ids.shape[1]) if not masks or masks[row][column]]
+        starts = [place for place, column in enumerate(real) if resets[row][column]] if resets else []
+        last = following[row][real[-1]] if following and real else UNSCORED
+        rows.append(_cut_row(real, [*(tokens[row][column] for column in real), last], starts, fill, chunk))
     return [_round(pieces, ids.device) for pieces in zip_longest(*rows, fillvalue=Piece([]))]
 
 

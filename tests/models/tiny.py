@@ -1,0 +1,51 @@
+"""Tiny models and comparisons for the tests of models and readers."""
+
+import pytest
+import torch
+
+from nestling import memory
+from nestling.models import NestlingConfig, NestlingForCausalLM
+from tests.helpers import relative_error
+
+VOCAB = 40
+LEVELS = (8, 16)
+
+every_model = pytest.mark.parametrize(
+    "model",
+    [(mixer, levels) for mixer in memory.names() for levels in ((), LEVELS)],
+    ids=lambda case: f"{case[0]}-{'levels' if case[1] else 'static'}",
+    indirect=True,
+)
+
+
+def tiny_config(mixer="gated_delta", levels=LEVELS, **settings):
+    sizes = {"vocab_size": VOCAB, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    defaults = sizes | {"intermediate_size": 24, "chunk_size": 4, "window": 6, "level_rate": 0.1, "level_decay": 0.1}
+    return NestlingConfig(mixer=mixer, levels=levels, **defaults | settings)
+
+
+def tiny_model(mixer="gated_delta", levels=LEVELS, **settings):
+    """Its weights are moved well off their small start, so that a fault in any part shows in the logits."""
+    model = NestlingForCausalLM(tiny_config(mixer, levels, **settings))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.1 * torch.randn_like(weight)
+    return model.eval()
+
+
+def tokens(*shape):
+    return torch.randint(VOCAB, shape)
+
+
+def gradients(model, loss):
+    return dict(zip(dict(model.named_parameters()), torch.autograd.grad(loss, model.parameters()), strict=True))
+
+
+def assert_close(a, b, limit=1e-4):
+    """Compare tensors, or dicts of them."""
+    if isinstance(a, dict):
+        assert a.keys() == b.keys()
+        errors = {name: relative_error(a[name], b[name]) for name in a}
+        assert not {name: error for name, error in errors.items() if error > limit}
+    else:
+        assert relative_error(a, b) <= limit
