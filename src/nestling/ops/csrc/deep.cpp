@@ -1,7 +1,11 @@
 // The deep memory along whole sequences: one task takes one head of one row through all of its chunks.
-// Training saves the state once a span. The backward pass replays each span, keeping its pieces, then undoes them.
+// Training saves the state once a span. The backward pass finds the states within a span again, then undoes its pieces.
+#include <array>
+#include <utility>
+
 #include "call.h"
 #include "deep_piece.h"
+#include "prefetch.h"
 
 namespace nestling {
 namespace {
@@ -99,17 +103,18 @@ struct Problem : Sequences {
 
 // How a row's real tokens fall into pieces and spans.
 struct Plan {
-  struct Cut {
-    size_t first;  // Index into `times`
-    int tokens;
-    bool resets, opens_main, opens_all;
+  static constexpr Index kEarlierCall = -1;
 
-    bool opens(int memory) const { return memory == 0 ? opens_main : opens_all; }
+  struct Cut {
+    Index first;  // Index into `times`
+    int tokens;
+    bool resets;
+    Index openers[2];  // The cuts that opened the current chunk of the main memory, and of the others
   };
 
   std::vector<Index> times;
   std::vector<Cut> cuts;
-  std::vector<size_t> spans{0};  // Each span's first cut. Later spans open every chunk, so they need no saved anchor.
+  std::vector<Index> spans{0};  // Each span's first cut. Later spans open every chunk, so they need no saved anchor.
   Index clock;
 
   Plan(const Problem& p, Index row) : clock((p.clock[row] % p.period + p.period) % p.period) {
@@ -118,30 +123,28 @@ struct Plan {
       if (p.resets(row, t)) clock = 0;
       const bool opens = clock % p.chunk_size == 0;
       if (opens || cuts.empty() || cuts.back().tokens == kMaxPiece) {
-        const bool span_is_full = p.span > 0 && !cuts.empty() && Index(times.size() - cuts[spans.back()].first) >= p.span;
-        if (clock == 0 && span_is_full) spans.push_back(cuts.size());
-        cuts.push_back({times.size(), 0, p.resets(row, t), opens, clock == 0});
+        const Index cut = size(), first = Index(times.size());
+        if (clock == 0 && p.span > 0 && cut > 0 && first - cuts[spans.back()].first >= p.span) spans.push_back(cut);
+        cuts.push_back({first, 0, p.resets(row, t), {opens ? cut : opener(cut - 1, 0), clock ? opener(cut - 1, 1) : cut}});
       }
       times.push_back(t), ++cuts.back().tokens;
       clock = (clock + 1) % p.period;
     }
   }
 
-  // The cut whose starting change becomes a memory's final anchor, or cuts.size() if the old anchor stays.
-  size_t last_opening(int memory) const {
-    for (size_t i = cuts.size(); i-- > 0;) {
-      if (cuts[i].opens(memory)) return i;
-    }
-    return cuts.size();
-  }
+  Index size() const { return Index(cuts.size()); }
+  Index opener(Index cut, int memory) const { return cut < 0 ? kEarlierCall : cuts[cut].openers[memory > 0]; }
+
+  // The cut whose starting change becomes a memory's final anchor.
+  Index last_opener(int memory) const { return opener(size() - 1, memory); }
 };
 
 class Head {
  public:
   Head(const Problem& problem, Scratch& scratch, Index row, Index head)
       : p(problem), scratch_(scratch), row_(row), head_(head), index_(row * p.heads + head), plan_(p, row),
-        given_(p.in.state.at(index_ * p.state_size())), readout_(offset(p.in.readout, head * 2 * p.dim)) {
-    for (int m = 0; m < p.rule.memories; ++m) last_opening_[m] = plan_.last_opening(m);
+        given_(p.in.state.at(index_ * p.state_size())), anchored_(scratch.take(p.state_size())) {
+    std::fill_n(anchored_at_, kMaxMemories, plan_.size());
   }
 
   Index final_clock() const { return plan_.clock; }
@@ -149,21 +152,20 @@ class Head {
   void forward(float* out, float* surprise, State results) {
     const State next = results.at(index_ * p.state_size());
     State now = given_;
-    float* anchored = scratch_.take(p.state_size());
-    Piece piece;
-    for (size_t i = 0, span = 1; i < plan_.cuts.size(); ++i) {
+    size_t span = 1;
+    for (Index i = 0; i < plan_.size(); ++i, now = next) {
       Scratch::Scope scope(scratch_);
-      if (span < plan_.spans.size() && plan_.spans[span] == i) copy_matrices(checkpoint(span++), now);
+      if (span < plan_.spans.size() && plan_.spans[span] == i) save(checkpoint(span++), now);
       now = starting_state(i, now);
       for (int m = 0; m < p.rule.memories; ++m) {
-        if (i == last_opening_[m]) copy(next.anchor + m * p.flat(), now.change + m * p.flat(), p.flat());
+        if (i == plan_.last_opener(m)) copy(next.anchor + m * p.flat(), now.change + m * p.flat(), p.flat());
       }
-      run(piece, i, now, anchored, &next);
-      now = next;
-      each_token(i, [&](int t, Index token) {
-        copy(out + token * p.dim, piece.output()[t], p.dim);
-        surprise[token] = piece.surprise(t);
-      });
+      const Mat reading = scratch_.take(plan_.cuts[i].tokens, p.dim);
+      float* losses = scratch_.take(reading.rows);
+      prefetch(i + 1, p.dim, {p.in.q, p.in.k, p.in.v, out});
+      prefetch(i + 1, 1, {p.in.rate, p.in.decay, p.in.momentum});
+      piece(i, [&](Index) { return now; }).forward(matrices(next).data(), reading, losses);
+      each_token(i, [&](int t, Index token) { copy(out + token * p.dim, reading[t], p.dim), surprise[token] = losses[t]; });
     }
     if (plan_.cuts.empty()) copy_matrices(next, given_);
     for (int m = 0; m < p.rule.memories; ++m) {
@@ -176,19 +178,21 @@ class Head {
   // The gradients of the results may be null.
   void backward(const Arrays& d, float* d_out, State d_results) {
     const State d_state = d.state.at(index_ * p.state_size()), d_final = d_results.at(index_ * p.state_size());
-    Matrices d_memories[kMaxMemories];
-    start_gradients(d, d_state, d_final, d_memories);
-    std::vector<Piece> pieces;
-    for (size_t span = plan_.spans.size(), end = plan_.cuts.size(); span-- > 0; end = plan_.spans[span]) {
+    const AllMatrices d_memories = start_gradients(d, d_state, d_final);
+    Index end = plan_.size();
+    for (size_t span = plan_.spans.size(); span-- > 0 && end > 0; end = plan_.spans[span]) {
       Scratch::Scope scope(scratch_);
-      const size_t first = plan_.spans[span];
-      pieces.resize(std::max(pieces.size(), end - first));
-      replay(pieces.data(), first, end, span ? checkpoint(span) : given_);
-      for (size_t i = end; i-- > first;) {
-        undo(pieces[i - first], i, d, d_out, d_memories);
+      const Index first = plan_.spans[span];
+      if (span > 1) prefetcher_.want(checkpoint(span - 1).change, p.saved_parts() * p.state_size());
+      const std::vector<State> states = replay(first, end, span ? checkpoint(span) : given_);
+      for (Index i = end; i-- > first;) {
+        Scratch::Scope piece_scope(scratch_);
+        prefetch(i - 1, p.dim, {p.in.q, p.in.k, p.in.v, d_out, d.q, d.k, d.v});
+        prefetch(i - 1, 1, {p.in.rate, p.in.decay, p.in.momentum});
+        undo(piece(i, [&](Index cut) { return states[cut - first]; }), i, d, d_out, d_memories.data());
         for (int m = 0; m < p.rule.memories; ++m) {
-          if (plan_.cuts[i].opens(m)) pass_anchor_gradient(d_memories[m]);
-          if (i == last_opening_[m]) add_memory(d_state.change, d_final.anchor, m);
+          if (i == plan_.opener(i, m)) pass_anchor_gradient(d_memories[m]);
+          if (i == plan_.last_opener(m)) add_memory(d_state.change, d_final.anchor, m);
         }
         if (plan_.cuts[i].resets) copy_matrices(d_state, {});
       }
@@ -203,7 +207,9 @@ class Head {
   }
 
  private:
-  bool keeps_anchor(int m) const { return last_opening_[m] == plan_.cuts.size(); }
+  using AllMatrices = std::array<Matrices, kMaxMemories>;
+
+  bool keeps_anchor(int m) const { return plan_.last_opener(m) == Plan::kEarlierCall; }
 
   // A change followed by a velocity, if there is momentum.
   State side_by_side(float* data) const { return {data, nullptr, p.in.momentum ? data + p.state_size() : nullptr}; }
@@ -217,11 +223,16 @@ class Head {
     if (to.velocity) copy_or_zero(to.velocity, from.velocity, p.state_size());
   }
 
+  void save(State to, State from) const {
+    copy_uncached(to.change, from.change, p.state_size());
+    if (to.velocity) copy_uncached(to.velocity, from.velocity, p.state_size());
+  }
+
   void add_memory(float* to, const float* from, int m) const {
     if (from) add(to + m * p.flat(), from + m * p.flat(), p.flat());
   }
 
-  State starting_state(size_t cut, State now) {
+  State starting_state(Index cut, State now) {
     if (!plan_.cuts[cut].resets) return now;
     float* zeros = scratch_.zeros(p.state_size());
     return {zeros, nullptr, p.in.momentum ? zeros : nullptr};
@@ -229,14 +240,21 @@ class Head {
 
   // visit(position in the piece, index in the per-token arrays)
   template <class Visit>
-  void each_token(size_t cut, Visit visit) const {
+  void each_token(Index cut, Visit visit) const {
     const Plan::Cut& c = plan_.cuts[cut];
     for (int t = 0; t < c.tokens; ++t) visit(t, p.token(row_, plan_.times[c.first + t], head_));
   }
 
+  void prefetch(Index cut, int width, std::initializer_list<const float*> arrays) const {
+    if (cut < 0 || cut >= plan_.size()) return;
+    for (const float* array : arrays) {
+      if (array) each_token(cut, [&](int, Index token) { prefetcher_.want(array + token * width, width); });
+    }
+  }
+
   // move(a piece's own floats, the same in the whole batch's arrays, how many)
   template <class Move>
-  void pair_up(size_t cut, const Tokens& tokens, const Arrays& arrays, Move move) const {
+  void pair_up(Index cut, const Tokens& tokens, const Arrays& arrays, Move move) const {
     each_token(cut, [&](int t, Index token) {
       move(tokens.q[t], arrays.q + token * p.dim, p.dim);
       move(tokens.k()[t], arrays.k + token * p.dim, p.dim);
@@ -247,54 +265,63 @@ class Head {
     });
   }
 
-  // Memories that get new anchored weights put them in `anchored`; the others keep those of the piece before.
-  void run(Piece& piece, size_t cut, State now, float* anchored, const State* next) {
-    Matrices results[kMaxMemories];
+  static void transfer(float* to, const float* from, int n) { n == 1 ? void(*to = *from) : copy(to, from, n); }
+
+  AllMatrices matrices(const Arrays& weights, Index head, State state) const {
+    AllMatrices all;
     for (int m = 0; m < p.rule.memories; ++m) {
-      Matrices& memory = memories_[m];
-      memory.trained = p.trained(p.in, head_, m);
-      memory.change = p.memory(now.change, m), memory.velocity = p.memory(now.velocity, m);
-      if (plan_.cuts[cut].opens(m) || cut == 0) {
-        const Weights anchor = plan_.cuts[cut].opens(m) ? memory.change : p.memory(given_.anchor, m);
-        memory.anchored = p.memory(anchored, m);
-        combine(memory.anchored.in.data, 1.f, memory.trained.in.data, 1.f, anchor.in.data, p.flat() / 2);
-        combine(memory.anchored.out.data, 1.f, memory.trained.out.data, 1.f, anchor.out.data, p.flat() / 2);
-      }
-      if (next) results[m].change = p.memory(next->change, m), results[m].velocity = p.memory(next->velocity, m);
+      all[m] = {p.trained(weights, head, m), p.memory(state.anchor, m), p.memory(state.change, m), p.memory(state.velocity, m)};
     }
-    const Tokens tokens = Tokens::take(scratch_, plan_.cuts[cut].tokens, p.dim, p.in.momentum != nullptr);
-    pair_up(cut, tokens, p.in, [](float* own, const float* all, int n) { std::copy_n(all, n, own); });
-    piece.forward(scratch_, p.rule, tokens, readout_, memories_, next ? results : nullptr);
+    return all;
   }
 
-  void replay(Piece* pieces, size_t first, size_t end, State now) {
-    for (size_t i = first; i < end; ++i) {
-      const bool is_last = i + 1 == end;
-      const State next = is_last ? State{} : side_by_side(scratch_.take(p.saved_parts() * p.state_size()));
-      run(pieces[i - first], i, starting_state(i, now), scratch_.take(p.state_size()), is_last ? nullptr : &next);
-      now = next;
+  AllMatrices matrices(State state) const { return matrices(p.in, head_, {state.change, anchored_, state.velocity}); }
+
+  // `start_of(cut)` gives the state at this cut, and at an earlier one whose chunk's weights are not at hand.
+  template <class StartOf>
+  Piece piece(Index cut, StartOf start_of) {
+    memories_ = matrices(start_of(cut));
+    for (int m = 0; m < p.rule.memories; ++m) {
+      const Index opener = plan_.opener(cut, m);
+      if (std::exchange(anchored_at_[m], opener) == opener) continue;
+      const Weights anchor = p.memory(opener == Plan::kEarlierCall ? given_.anchor : start_of(opener).change, m);
+      const Matrices& memory = memories_[m];
+      combine(memory.anchored.in.data, 1.f, memory.trained.in.data, 1.f, anchor.in.data, p.flat() / 2);
+      combine(memory.anchored.out.data, 1.f, memory.trained.out.data, 1.f, anchor.out.data, p.flat() / 2);
     }
+    const Tokens tokens = Tokens::take(scratch_, plan_.cuts[cut].tokens, p.dim, p.in.momentum != nullptr);
+    pair_up(cut, tokens, p.in, transfer);
+    return {scratch_, p.rule, tokens, offset(p.in.readout, head_ * 2 * p.dim), memories_.data()};
+  }
+
+  // The state at each cut of a span.
+  std::vector<State> replay(Index first, Index end, State start) {
+    std::vector<State> states{starting_state(first, start)};
+    for (Index i = first; i + 1 < end; ++i) {
+      const State next = side_by_side(scratch_.take(p.saved_parts() * p.state_size()));
+      {
+        Scratch::Scope scope(scratch_);
+        piece(i, [&](Index cut) { return states[cut - first]; }).forward(matrices(next).data(), {}, nullptr);
+      }
+      states.push_back(starting_state(i + 1, next));
+    }
+    return states;
   }
 
   // The anchor's gradient serves as the running one of the anchored weights.
-  void start_gradients(const Arrays& d, State d_state, State d_final, Matrices* d_memories) const {
+  AllMatrices start_gradients(const Arrays& d, State d_state, State d_final) const {
     copy_matrices(d_state, d_final);
     std::fill_n(d_state.anchor, p.state_size(), 0.f);
     for (float* weights : {d.w_in, d.w_out}) std::fill_n(weights + index_ * p.state_size() / 2, p.state_size() / 2, 0.f);
     if (d.readout) std::fill_n(d.readout + index_ * 2 * p.dim, 2 * p.dim, 0.f);
-    for (int m = 0; m < p.rule.memories; ++m) {
-      d_memories[m] = {p.trained(d, index_, m), p.memory(d_state.anchor, m), p.memory(d_state.change, m),
-                       p.memory(d_state.velocity, m)};
-    }
+    return matrices(d, index_, d_state);
   }
 
-  void undo(const Piece& piece, size_t cut, const Arrays& d, float* d_out, const Matrices* d_memories) {
-    Scratch::Scope scope(scratch_);
-    const Mat d_reading = scratch_.like(piece.output());
-    each_token(cut, [&](int t, Index token) { copy_or_zero(d_reading[t], offset(d_out, token * p.dim), p.dim); });
-    float* d_readout = offset(d.readout, index_ * 2 * p.dim);
-    const Tokens d_tokens = piece.backward(scratch_, p.rule, d_reading, readout_, d_readout, d_memories);
-    pair_up(cut, d_tokens, d, [](const float* own, float* all, int n) { std::copy_n(own, n, all); });
+  void undo(const Piece& piece, Index cut, const Arrays& d, float* d_out, const Matrices* d_memories) {
+    const Mat d_reading = scratch_.zeros(plan_.cuts[cut].tokens, p.dim);
+    if (d_out) each_token(cut, [&](int t, Index token) { copy(d_reading[t], d_out + token * p.dim, p.dim); });
+    const Tokens d_tokens = piece.backward(d_reading, offset(d.readout, index_ * 2 * p.dim), d_memories);
+    pair_up(cut, d_tokens, d, [](const float* own, float* all, int n) { transfer(all, own, n); });
   }
 
   // Where a chunk opens, anchored = trained + change.
@@ -312,12 +339,13 @@ class Head {
 
   const Problem& p;
   Scratch& scratch_;
+  Prefetcher& prefetcher_ = Prefetcher::of_this_thread();
   const Index row_, head_, index_;
   const Plan plan_;
   const State given_;
-  const float* readout_;
-  size_t last_opening_[kMaxMemories];
-  Matrices memories_[kMaxMemories];
+  float* anchored_;                  // Each memory's trained weights plus its anchor
+  Index anchored_at_[kMaxMemories];  // The cuts whose anchors those are
+  AllMatrices memories_;
 };
 
 }  // namespace

@@ -38,7 +38,6 @@ struct Coefficients {
   Table erasing[kStreamKinds];   // -eta times the row of `kept` before each token
   Table velocity;
 
-  Coefficients() = default;
   Coefficients(Scratch& scratch, int tokens, bool erase, bool momentum) : strength(scratch.zeros(tokens)) {
     for (int s = 0; s < (momentum ? kStreamKinds : 1); ++s) {
       kept[s] = Table::zeros(scratch, tokens + 1, tokens);
@@ -51,61 +50,65 @@ struct Coefficients {
   int streams() const { return velocity.start ? kStreamKinds : 1; }
 };
 
-// One logit for each token, or its gradient. `momentum` may be null.
-struct Logits {
+// eta, alpha and mu for each token; or their logits, or gradients. `momentum` may be null.
+struct GateValues {
   float *rate, *decay, *momentum;
+
+  static GateValues take(Scratch& scratch, int tokens, bool momentum) {
+    return {scratch.take(tokens), scratch.take(tokens), momentum ? scratch.take(tokens) : nullptr};
+  }
 };
 
 // The tables are built by products alone, so a gate of exactly zero is safe.
 class Gates {
  public:
-  Coefficients tables;
+  const GateValues values;
+  const Coefficients tables;
 
-  void forward(Scratch& scratch, int tokens, Logits logits, float max_rate, bool erase) {
-    tokens_ = tokens, max_rate_ = max_rate;
-    tables = Coefficients(scratch, tokens, erase, logits.momentum != nullptr);
-    rate_ = scratch.take(tokens), alpha_ = scratch.take(tokens), mu_ = scratch.take(tokens);
+  Gates(Scratch& scratch, int tokens, GateValues given, bool erase)
+      : values(given), tables(scratch, tokens, erase, given.momentum != nullptr), tokens_(tokens) {
     const Table &kept = tables.kept[kDecaying], &summed = tables.kept[kSummed], &velocity = tables.velocity;
     kept.start[0] = 1.f;
-    if (logits.momentum) velocity.start[0] = 1.f;
+    if (values.momentum) velocity.start[0] = 1.f;
     for (int t = 0; t < tokens; ++t) {
-      rate_[t] = sigmoid(logits.rate[t]), alpha_[t] = sigmoid(logits.decay[t]);
-      mu_[t] = logits.momentum ? sigmoid(logits.momentum[t]) : 0.f;
-      const float eta = max_rate * rate_[t];
-      tables.strength[t] = -(1.f - mu_[t]) * eta;
-      kept.add_row(t + 1, alpha_[t], kept, t);
+      const float eta = values.rate[t], alpha = values.decay[t];
+      tables.strength[t] = -(1.f - mu(t)) * eta;
+      kept.add_row(t + 1, alpha, kept, t);
       kept.writes[t + 1][t] = 1.f;
-      if (logits.momentum) {
-        velocity.add_row(t + 1, mu_[t], velocity, t);
+      if (values.momentum) {
+        velocity.add_row(t + 1, mu(t), velocity, t);
         velocity.writes[t + 1][t] = 1.f;
-        summed.add_row(t + 1, alpha_[t], summed, t);
+        summed.add_row(t + 1, alpha, summed, t);
         summed.add_row(t + 1, 1.f, velocity, t + 1);
       }
       for (int s = 0; erase && s < tables.streams(); ++s) tables.erasing[s].add_row(t, -eta, tables.kept[s], t);
     }
   }
 
-  void backward(const Coefficients& d, Logits d_logits) const {
+  Coefficients zero_gradient(Scratch& scratch) const {
+    return {scratch, tokens_, tables.erases(), values.momentum != nullptr};
+  }
+
+  void backward(const Coefficients& d, GateValues d_values) const {
     for (int t = tokens_; t-- > 0;) {
-      const float eta = max_rate_ * rate_[t];
-      float d_eta = -(1.f - mu_[t]) * d.strength[t], d_alpha = 0.f;
+      const float eta = values.rate[t];
+      float d_eta = -(1.f - mu(t)) * d.strength[t], d_alpha = 0.f;
       for (int s = 0; s < tables.streams(); ++s) {
         if (tables.erases()) d_eta -= d.erasing[s].add_row_backward(t, -eta, tables.kept[s], d.kept[s], t);
-        d_alpha += d.kept[s].add_row_backward(t + 1, alpha_[t], tables.kept[s], d.kept[s], t);
+        d_alpha += d.kept[s].add_row_backward(t + 1, values.decay[t], tables.kept[s], d.kept[s], t);
       }
-      d_logits.rate[t] = d_eta * eta * (1.f - rate_[t]);
-      d_logits.decay[t] = d_alpha * alpha_[t] * (1.f - alpha_[t]);
-      if (d_logits.momentum) {
-        d.velocity.add_row(t + 1, 1.f, d.kept[kSummed], t + 1);
-        const float d_mu = eta * d.strength[t] + d.velocity.add_row_backward(t + 1, mu_[t], tables.velocity, d.velocity, t);
-        d_logits.momentum[t] = d_mu * mu_[t] * (1.f - mu_[t]);
-      }
+      d_values.rate[t] = d_eta, d_values.decay[t] = d_alpha;
+      if (!values.momentum) continue;
+      d.velocity.add_row(t + 1, 1.f, d.kept[kSummed], t + 1);
+      const float carried = d.velocity.add_row_backward(t + 1, mu(t), tables.velocity, d.velocity, t);
+      d_values.momentum[t] = eta * d.strength[t] + carried;
     }
   }
 
  private:
-  int tokens_;
-  float max_rate_, *rate_, *alpha_, *mu_;
+  float mu(int t) const { return values.momentum ? values.momentum[t] : 0.f; }
+
+  const int tokens_;
 };
 
 }  // namespace nestling

@@ -20,13 +20,14 @@ struct Streams {
 class Probe {
  public:
   // If `out` is the decaying stream's own values, each row depends on those before it: the triangular solve of DGD.
+  // An empty `out` only prepares the backward pass.
   void forward(Scratch& scratch, Mat out, Mat x, const Streams& layer, const Table* tables, int streams) {
-    x_ = x, streams_ = streams, solves_ = out.data == layer.values[kDecaying].data;
+    x_ = x, streams_ = streams, solves_ = out && out.data == layer.values[kDecaying].data;
+    std::copy_n(tables, streams, tables_);
     overlap_ = solves_ && x.rows == 1 ? Mat{} : scratch.take(x.rows, whole_vectors(x.rows));
     if (overlap_) multiply_nt(scratch, overlap_, x, layer.z);
-    for (int s = streams; s-- > 0;) {
+    for (int s = streams; out && s-- > 0;) {
       Scratch::Scope scope(scratch);
-      tables_[s] = tables[s];
       multiply(out, scaled(scratch, s), layer.start[s], out);
       if (!overlap_ || !layer.values[s]) continue;
       const Mat weights = weighted(scratch, s);

@@ -22,7 +22,8 @@ struct Mlp {
 
   void forward(Scratch& scratch, Mat input, Weights w) {
     first_layer(scratch, input, w);
-    second_layer(scratch);
+    activate(scratch);
+    second_layer(scratch.like(x));
   }
 
   void first_layer(Scratch& scratch, Mat input, Weights w) {
@@ -30,16 +31,21 @@ struct Mlp {
     multiply(p, x, w.in);
   }
 
-  void second_layer(Scratch& scratch) {
-    s = scratch.like(p), a = scratch.like(p), y = scratch.like(x);
+  void activate(Scratch& scratch) {
+    s = scratch.like(p), a = scratch.like(p);
     const float* from = p.data;
     float *gates = s.data, *activations = a.data;
-    for (Index j = 0, n = p.size(); j < n; j += kLanes) {
-      const Vec value = load(from + j), gate = sigmoid(value);
-      store(gates + j, gate), store(activations + j, value * gate);
-    }
-    multiply(y, a, weights.out, x);
+    const Index n = p.size();
+    // Two short loops keep more of these long chains in flight than one would.
+    fill(gates, n, [=](Index j) { return exp(Vec(0.f) - load(from + j)); });
+    fill(gates, n, [=](Index j) {
+      const Vec gate = Vec(1.f) / (load(gates + j) + 1.f);
+      store(activations + j, load(from + j) * gate);
+      return gate;
+    });
   }
+
+  void second_layer(Mat out) { multiply(y = out, a, weights.out, x); }
 
   // Adds to d_x and d_weights.
   void backward(Scratch& scratch, Mat d_y, Mat d_x, Weights d_weights) const {

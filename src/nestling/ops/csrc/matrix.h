@@ -44,7 +44,7 @@ class Scratch {
 #if defined(__SANITIZE_ADDRESS__)
     next_block(count);  // A block each, so that the sanitizer sees every overrun.
 #else
-    count = (count + kLine - 1) / kLine * kLine;
+    count = (count + kLineFloats - 1) / kLineFloats * kLineFloats;
     if (block_ == 0 || used_ + count > blocks_[block_ - 1].size) next_block(count);
 #endif
     used_ += count;
@@ -70,8 +70,8 @@ class Scratch {
   }
 
  private:
-  static constexpr Index kLine = 16, kBlockSize = Index(1) << 19, kKept = Index(1) << 23;
-  static constexpr std::align_val_t kAlignment{kLine * sizeof(float)};
+  static constexpr Index kBlockSize = Index(1) << 19, kKept = Index(1) << 23;
+  static constexpr std::align_val_t kAlignment{kLineFloats * sizeof(float)};
 
   struct Free {
     void operator()(float* data) const { ::operator delete(data, kAlignment); }

@@ -1,5 +1,7 @@
 #include "product.h"
 
+#include "prefetch.h"
+
 namespace nestling {
 namespace {
 
@@ -56,10 +58,12 @@ void strip(const Product& p, int row, int col = 0) {
 }
 
 void run(const Product& p) {
+  Prefetcher& prefetcher = Prefetcher::of_this_thread();
   for (int row = 0; row < p.c.rows;) {
-    // Two middling strips beat a full one and a sliver, which has too few sums in flight.
+    // Strips of nearly equal height, since a sliver has too few sums in flight.
     const int left = p.c.rows - row;
-    const int rows = left <= kTileRows ? left : left < kTileRows + 4 ? (left + 1) / 2 : kTileRows;
+    const int rows = left <= kTileRows ? left : left % kTileRows ? std::min(kTileRows - 1, (left + 1) / 2) : kTileRows;
+    prefetcher.advance(rows * p.b.size());
     switch (rows) {
       case 1: strip<1>(p, row); break;
       case 2: strip<2>(p, row); break;
@@ -69,19 +73,6 @@ void run(const Product& p) {
       default: strip<kTileRows>(p, row);
     }
     row += rows;
-  }
-}
-
-// to = from^T, filled up with zero columns. The rows of `from` are a whole number of blocks long.
-void transpose(Mat to, Mat from) {
-  for (int i = 0; i < to.cols; i += kBlock) {
-    const int rows = from.rows - i;
-    const float* source = from[std::min(i, from.rows)];
-    if (rows >= kBlock) {
-      for (int j = 0; j < to.rows; j += kBlock) transpose_block(to[j] + i, to.cols, source + j, from.cols, kBlock);
-    } else {
-      for (int j = 0; j < to.rows; j += kBlock) transpose_block(to[j] + i, to.cols, source + j, from.cols, rows);
-    }
   }
 }
 
@@ -127,6 +118,18 @@ void transposed_product(Scratch& scratch, Mat c, Mat a, Mat b, bool accumulate) 
 constexpr int kSolveRows = 4;  // Rows solved one by one; all before them enter as a product.
 
 }  // namespace
+
+void transpose(Mat to, Mat from) {
+  for (int i = 0; i < to.cols; i += kBlock) {
+    const int rows = from.rows - i;
+    const float* source = from[std::min(i, from.rows)];
+    if (rows >= kBlock) {
+      for (int j = 0; j < to.rows; j += kBlock) transpose_block(to[j] + i, to.cols, source + j, from.cols, kBlock);
+    } else {
+      for (int j = 0; j < to.rows; j += kBlock) transpose_block(to[j] + i, to.cols, source + j, from.cols, rows);
+    }
+  }
+}
 
 void multiply(Mat c, Mat a, Mat b, Term first, Term second) { run({c, a.data, a.cols, 1, b, first, second}); }
 

@@ -14,6 +14,9 @@ struct Term {
   Term(Mat matrix, float multiple = 1.f) : data(matrix.data), factor(multiple) {}
 };
 
+// to = from^T, filled up with zero columns. The rows of `from` are a whole number of blocks long.
+void transpose(Mat to, Mat from);
+
 // c = a b + first + second. Columns of a beyond b's rows are ignored.
 void multiply(Mat c, Mat a, Mat b, Term first = {}, Term second = {});
 

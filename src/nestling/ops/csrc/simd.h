@@ -26,6 +26,8 @@ namespace nestling {
 
 using Index = std::ptrdiff_t;
 
+constexpr Index kLineFloats = 16;  // A cache line
+
 // Each branch defines Vec, its arithmetic and:
 //   max(a, b), min(a, b)   which return a NaN in b
 //   low_bits_as_exponent   each lane's bits shifted left by 23
@@ -219,6 +221,29 @@ inline float sigmoid(float x) { return 1.f / (1.f + std::exp(-x)); }
 
 // The derivative of a = SiLU(p), from a and s = sigmoid(p).
 NESTLING_INLINE Vec silu_slope(Vec a, Vec s) { return fma(a, Vec(1.f) - s, s); }
+
+// Starts n floats on their way into the L2 cache.
+NESTLING_INLINE void prefetch_row([[maybe_unused]] const float* row, Index n) {
+  for (Index j = 0; j < n; j += kLineFloats) {
+#if !defined(_MSC_VER)
+    __builtin_prefetch(row + j, 0, 2);
+    asm volatile("");  // GCC would drop a loop that only prefetches.
+#elif defined(NESTLING_X86)
+    _mm_prefetch(reinterpret_cast<const char*>(row + j), _MM_HINT_T1);
+#endif
+  }
+}
+
+// Copies whole vectors past the caches, for what is not needed again soon.
+inline void copy_uncached(float* to, const float* from, Index n) {
+#if defined(NESTLING_X86)
+  if (reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+    for (Index j = 0; j < n; j += 4) _mm_stream_ps(to + j, _mm_loadu_ps(from + j));
+    return _mm_sfence();
+  }
+#endif
+  std::memcpy(to, from, n * sizeof(float));
+}
 
 // Decayed weights pass through the denormal range, where some CPUs slow down a hundredfold. Flushes them while alive.
 class FlushDenormals {

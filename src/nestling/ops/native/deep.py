@@ -6,9 +6,7 @@ from torch import Tensor
 from nestling.ops.deep_rule import PROJECTIONS, DeepRule, DeepState, DeepWeights, Tokens, pack, unpack
 from nestling.ops.native.kernel import Arguments, Kernel, padded
 
-# The backward pass recomputes spans from saved weights. A span is short enough for its record to stay in cache.
-SPAN_TOKENS = 64
-SPAN_CHUNKS = 32
+SHORTEST_SPAN = 16  # Training saves the state at most once in this many tokens, and recomputes the rest.
 
 
 def _allocate(x: Arguments) -> list[Tensor]:
@@ -75,7 +73,7 @@ def native_deep(
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     options = (
         *(rule.chunk_size, rule.period, rule.erase, rule.self_target, rule.read == "token", rule.max_rate),
-        min(SPAN_TOKENS, SPAN_CHUNKS * rule.chunk_size) if training else 0,
+        max(SHORTEST_SPAN, rule.period) if training else 0,
         *(rule.adaptive.index(name) + 1 if name in rule.adaptive else 0 for name in PROJECTIONS),
     )
     out, change, anchor, velocity, surprise, clock, _ = _deep(

@@ -6,7 +6,13 @@ from nestling.ops.native.kernel import Arguments, Kernel, padded
 
 
 def _allocate(x: Arguments) -> list[Tensor]:
-    return [x["k"].new_empty(x["k" if x["transposed"] else "v"].shape), x["k"].new_empty(x["state"].shape)]
+    k, v = x["k"], x["v"]
+    is_fused = x["g"].shape[3] == 1 and x["b"] is None and not x["transposed"]  # Only that kernel keeps its writes.
+    return [
+        k.new_empty(k.shape if x["transposed"] else v.shape),
+        k.new_empty(x["state"].shape),
+        k.new_empty(v.shape if is_fused else 0),
+    ]
 
 
 _scan = Kernel(
@@ -15,6 +21,8 @@ _scan = Kernel(
     flags=("mask", "reset"),
     options=("transposed",),
     outputs=("out", "final"),
+    extras=("written",),
+    saved=("written",),
     allocate=_allocate,
 ).register()
 
@@ -37,7 +45,7 @@ def native_scan(
     q, k, v, wide_state = padded(q, -1), padded(k, -1), padded(v, -1), padded(state, -2, -1)
     g = g if g.shape[3] == 1 else padded(g, -1)
     a, b = (None if x is None else padded(x, -1) for x in (a, b))
-    out, final = _scan(q, k, v, g, a, b, beta, wide_state, mask, reset, float(transposed))
+    out, final, _ = _scan(q, k, v, g, a, b, beta, wide_state, mask, reset, float(transposed))
     if wide_state is state:
         return out, final
     return out[..., : key_dim if transposed else value_dim], final[..., :key_dim, :value_dim].contiguous()
