@@ -1,4 +1,4 @@
-"""Builds of the kernels that Python cannot import. They run in a process of their own, behind the module's interface."""
+"""Builds of the kernels that Python cannot import. Each runs in its own process, behind the module's interface."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor

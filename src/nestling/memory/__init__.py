@@ -8,4 +8,15 @@ from nestling.memory.registry import create, names, register
 from nestling.memory.state import State
 from nestling.memory.titans import Titans
 
-__all__ = ["Attention", "GatedDelta", "Hope", "Memory", "State", "Titans", "WindowAttention", "create", "names", "register"]
+__all__ = [
+    "Attention",
+    "GatedDelta",
+    "Hope",
+    "Memory",
+    "State",
+    "Titans",
+    "WindowAttention",
+    "create",
+    "names",
+    "register",
+]

@@ -15,8 +15,8 @@ class Hope(DeepMemory):
     Args:
         hidden: each MLP's hidden width; the head size by default.
         momentum: add momentum to the inner optimiser.
-        shared_input: feed the key's and the value's memory one projection of the token, as (83) does, instead of one
-            each.
+        shared_input: feed the key's and the value's memory one projection of the token, as (83) does. Otherwise each
+            has its own.
         chunk_size, projection_chunk_size, adaptive, erase, self_target, read, max_rate: see `ops.DeepRule`.
         conv_size: the window of the convolutions.
     """
@@ -32,7 +32,7 @@ class Hope(DeepMemory):
         momentum: bool = False,
         erase: bool = True,
         self_target: bool = True,
-        shared_input: bool = False,
+        shared_input: bool = True,
         read: str = "token",
         max_rate: float = 1.0,
         conv_size: int = 4,

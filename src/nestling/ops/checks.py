@@ -13,7 +13,7 @@ def check_flags(x: Tensor, mask: Tensor | None, reset: Tensor | None) -> None:
             continue
         if flags.dtype != torch.bool:
             raise TypeError(f"{name} must be bool, not {flags.dtype}")
-        _check_place(name, flags, x, [x.shape[:2]])
+        check_place(name, flags, x, [x.shape[:2]])
 
 
 def check_floats(name: str, tensor: Tensor | None, beside: Tensor, *shapes: Sequence[int]) -> None:
@@ -22,7 +22,7 @@ def check_floats(name: str, tensor: Tensor | None, beside: Tensor, *shapes: Sequ
         return
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
-    _check_place(name, tensor, beside, shapes)
+    check_place(name, tensor, beside, shapes)
 
 
 def check_axes(name: str, tensor: Tensor, axes: str) -> None:
@@ -32,7 +32,8 @@ def check_axes(name: str, tensor: Tensor, axes: str) -> None:
     check_floats(name, tensor, tensor, tensor.shape)
 
 
-def _check_place(name: str, tensor: Tensor, beside: Tensor, shapes: Sequence[Sequence[int]]) -> None:
+def check_place(name: str, tensor: Tensor, beside: Tensor, shapes: Sequence[Sequence[int]]) -> None:
+    """`tensor` must have one of `shapes` and be on the device of `beside`."""
     if not any(tuple(tensor.shape) == tuple(shape) for shape in shapes):
         expected = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} must have shape {expected}, not {list(tensor.shape)}")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nestling.ops.backends import cast, no_autocast, resolve_backend, working_dtype
-from nestling.ops.checks import check_axes, check_flags, check_floats
+from nestling.ops.checks import check_axes, check_flags, check_floats, check_place
 from nestling.ops.chunked.deep import chunked_deep
 from nestling.ops.deep_rule import DeepRule, DeepState, DeepWeights, Tokens, empty_state
 from nestling.ops.native.deep import native_deep
@@ -89,5 +89,6 @@ def _check_state(state: DeepState, tokens: Tokens, weights: DeepWeights) -> None
         check_floats(f"state.{name}", tensor, tokens.q, (batch, heads, memories, 2 * dim * hidden))
     if (state.velocity is None) != (tokens.momentum is None):
         raise ValueError("the state has a velocity exactly when there is momentum")
-    if state.clock.dtype != torch.long or state.clock.shape != (batch,):
-        raise ValueError(f"state.clock must be int64 [{batch}], not {state.clock.dtype} {list(state.clock.shape)}")
+    if state.clock.dtype != torch.long:
+        raise TypeError(f"state.clock must be int64, not {state.clock.dtype}")
+    check_place("state.clock", state.clock, tokens.q, [(batch,)])

@@ -31,7 +31,7 @@ struct Problem : Sequences {
   Rule rule;
   Arrays in;
   const int64_t* clock;
-  float* checkpoints;
+  float *checkpoints, *memos;
 
   explicit Problem(const Call& call)
       : Sequences(call, "q"),
@@ -46,11 +46,13 @@ struct Problem : Sequences {
         clock(call.integers("clock", {batch})) {
     if (chunk_size < 1 || period < 1 || period % chunk_size) throw std::invalid_argument("bad chunk lengths");
     checkpoints = call.floats("checkpoints", {batch, heads, checkpoint_count, saved_parts(), rule.memories, flat()});
+    memos = span > 0 ? call.floats("memos", {batch, heads, length, memo_width()}) : nullptr;
   }
 
   Index flat() const { return 2 * Index(dim) * hidden; }
   Index state_size() const { return rule.memories * flat(); }
   Index saved_parts() const { return in.momentum ? 2 : 1; }
+  int memo_width() const { return (rule.self_target ? 4 : 3) * hidden + dim; }
   Shape vectors() const { return {batch, length, heads, dim}; }
   Shape scalars() const { return {batch, length, heads}; }
   Shape state_shape() const { return {batch, heads, rule.memories, flat()}; }
@@ -141,8 +143,8 @@ struct Plan {
 
 class Head {
  public:
-  Head(const Problem& problem, Scratch& scratch, Index row, Index head)
-      : p(problem), scratch_(scratch), row_(row), head_(head), index_(row * p.heads + head), plan_(p, row),
+  Head(const Problem& problem, Scratch& scratch, Index row, Index head, bool memos_filled)
+      : p(problem), memos_filled_(memos_filled), scratch_(scratch), row_(row), head_(head), index_(row * p.heads + head), plan_(p, row),
         given_(p.in.state.at(index_ * p.state_size())), anchored_(scratch.take(p.state_size())) {
     std::fill_n(anchored_at_, kMaxMemories, plan_.size());
   }
@@ -162,8 +164,7 @@ class Head {
       }
       const Mat reading = scratch_.take(plan_.cuts[i].tokens, p.dim);
       float* losses = scratch_.take(reading.rows);
-      prefetch(i + 1, p.dim, {p.in.q, p.in.k, p.in.v, out});
-      prefetch(i + 1, 1, {p.in.rate, p.in.decay, p.in.momentum});
+      prefetch(i + 1, {out});
       piece(i, [&](Index) { return now; }).forward(matrices(next).data(), reading, losses);
       each_token(i, [&](int t, Index token) { copy(out + token * p.dim, reading[t], p.dim), surprise[token] = losses[t]; });
     }
@@ -187,8 +188,7 @@ class Head {
       const std::vector<State> states = replay(first, end, span ? checkpoint(span) : given_);
       for (Index i = end; i-- > first;) {
         Scratch::Scope piece_scope(scratch_);
-        prefetch(i - 1, p.dim, {p.in.q, p.in.k, p.in.v, d_out, d.q, d.k, d.v});
-        prefetch(i - 1, 1, {p.in.rate, p.in.decay, p.in.momentum});
+        prefetch(i - 1, {d_out, d.q, d.k, d.v});
         undo(piece(i, [&](Index cut) { return states[cut - first]; }), i, d, d_out, d_memories.data());
         for (int m = 0; m < p.rule.memories; ++m) {
           if (i == plan_.opener(i, m)) pass_anchor_gradient(d_memories[m]);
@@ -218,6 +218,8 @@ class Head {
     return side_by_side(p.checkpoints + (index_ * p.checkpoint_count + span - 1) * p.saved_parts() * p.state_size());
   }
 
+  float* memo(Index cut) const { return offset(p.memos, (index_ * p.length + plan_.cuts[cut].first) * p.memo_width()); }
+
   void copy_matrices(State to, State from) const {
     copy_or_zero(to.change, from.change, p.state_size());
     if (to.velocity) copy_or_zero(to.velocity, from.velocity, p.state_size());
@@ -245,11 +247,16 @@ class Head {
     for (int t = 0; t < c.tokens; ++t) visit(t, p.token(row_, plan_.times[c.first + t], head_));
   }
 
-  void prefetch(Index cut, int width, std::initializer_list<const float*> arrays) const {
+  // Asks for a cut's inputs, its memo and its rows of some other [B,T,H,D] arrays.
+  void prefetch(Index cut, std::initializer_list<const float*> others) const {
     if (cut < 0 || cut >= plan_.size()) return;
-    for (const float* array : arrays) {
-      if (array) each_token(cut, [&](int, Index token) { prefetcher_.want(array + token * width, width); });
-    }
+    auto want = [&](int width, std::initializer_list<const float*> arrays) {
+      for (const float* array : arrays) {
+        if (array) each_token(cut, [&](int, Index token) { prefetcher_.want(array + token * width, width); });
+      }
+    };
+    want(p.dim, {p.in.q, p.in.k, p.in.v}), want(1, {p.in.rate, p.in.decay, p.in.momentum}), want(p.dim, others);
+    if (p.memos) prefetcher_.want(memo(cut), Index(plan_.cuts[cut].tokens) * p.memo_width());
   }
 
   // move(a piece's own floats, the same in the whole batch's arrays, how many)
@@ -291,7 +298,7 @@ class Head {
     }
     const Tokens tokens = Tokens::take(scratch_, plan_.cuts[cut].tokens, p.dim, p.in.momentum != nullptr);
     pair_up(cut, tokens, p.in, transfer);
-    return {scratch_, p.rule, tokens, offset(p.in.readout, head_ * 2 * p.dim), memories_.data()};
+    return {scratch_, p.rule, tokens, offset(p.in.readout, head_ * 2 * p.dim), memories_.data(), {memo(cut), memos_filled_}};
   }
 
   // The state at each cut of a span.
@@ -338,6 +345,7 @@ class Head {
   }
 
   const Problem& p;
+  const bool memos_filled_;
   Scratch& scratch_;
   Prefetcher& prefetcher_ = Prefetcher::of_this_thread();
   const Index row_, head_, index_;
@@ -356,7 +364,7 @@ void deep(const Call& call) {
   const State results = p.state(call, "new_");
   int64_t* clock = call.integers("new_clock", {p.batch});
   call.parallel(p.batch * p.heads, p.operations(), [&](Index task, Scratch& scratch) {
-    Head head(p, scratch, task % p.batch, task / p.batch);
+    Head head(p, scratch, task % p.batch, task / p.batch, false);
     head.forward(out, surprise, results);
     if (task < p.batch) clock[task] = head.final_clock();
   });
@@ -370,7 +378,7 @@ void deep_backward(const Call& call) {
                         call.optional_floats("d_new_anchor", p.state_shape()),
                         call.optional_floats("d_new_velocity", p.state_shape())};
   call.parallel(p.batch * p.heads, 3 * p.operations(), [&](Index task, Scratch& scratch) {
-    Head(p, scratch, task % p.batch, task / p.batch).backward(d, d_out, d_results);
+    Head(p, scratch, task % p.batch, task / p.batch, p.memos != nullptr).backward(d, d_out, d_results);
   });
 }
 

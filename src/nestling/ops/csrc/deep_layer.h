@@ -16,16 +16,32 @@ struct Streams {
   Mat values[kStreamKinds];  // [tokens, out]. The erasures decay; so does x, unless it goes into the velocity.
 };
 
+// x z^T: how much each token's reader x picks up of each token's write at z.
+inline Mat overlap(Scratch& scratch, Mat x, Mat z) {
+  const Mat result = scratch.take(x.rows, whole_vectors(x.rows));
+  multiply_nt(scratch, result, x, z);
+  return result;
+}
+
+// The same for erasing, which reads earlier tokens only. Empty where there are none.
+inline Mat erasing_overlap(Scratch& scratch, const Coefficients& gates, Mat z) {
+  return gates.erases() && z.rows > 1 ? overlap(scratch, z, z) : Mat{};
+}
+
+inline void overlap_backward(Mat d_overlap, Mat x, Mat z, Mat d_x, Mat d_z) {
+  if (d_overlap.rows == 0) return;
+  multiply(d_x, d_overlap, z, d_x);
+  multiply_tn(d_z, d_overlap, x, d_z);
+}
+
 // Adds to each token's row of `out` a reading of E at its row of x, weighted by that token's row of the tables.
 class Probe {
  public:
   // If `out` is the decaying stream's own values, each row depends on those before it: the triangular solve of DGD.
   // An empty `out` only prepares the backward pass.
-  void forward(Scratch& scratch, Mat out, Mat x, const Streams& layer, const Table* tables, int streams) {
-    x_ = x, streams_ = streams, solves_ = out && out.data == layer.values[kDecaying].data;
+  void forward(Scratch& scratch, Mat out, Mat x, Mat overlap, const Streams& layer, const Table* tables, int streams) {
+    x_ = x, overlap_ = overlap, streams_ = streams, solves_ = out && out.data == layer.values[kDecaying].data;
     std::copy_n(tables, streams, tables_);
-    overlap_ = solves_ && x.rows == 1 ? Mat{} : scratch.take(x.rows, whole_vectors(x.rows));
-    if (overlap_) multiply_nt(scratch, overlap_, x, layer.z);
     for (int s = streams; out && s-- > 0;) {
       Scratch::Scope scope(scratch);
       multiply(out, scaled(scratch, s), layer.start[s], out);
@@ -35,13 +51,11 @@ class Probe {
     }
   }
 
-  // Adds to d_x, d and d_tables. After a solve, d_out becomes the gradient of what `out` held before.
-  void backward(Scratch& scratch, Mat d_out, Mat d_x, const Streams& layer, const Streams& d,
+  // Adds to d_x, d_overlap, d and d_tables. After a solve, d_out becomes the gradient of what `out` held before.
+  void backward(Scratch& scratch, Mat d_out, Mat d_x, Mat d_overlap, const Streams& layer, const Streams& d,
                 const Table* d_tables) const {
-    Scratch::Scope scope(scratch);
-    const Mat d_overlap = overlap_ ? scratch.zeros_like(overlap_) : Mat{};
     for (int s = 0; s < streams_; ++s) {
-      Scratch::Scope stream_scope(scratch);
+      Scratch::Scope scope(scratch);
       if (overlap_ && layer.values[s]) {
         const Mat weights = weighted(scratch, s), d_weights = scratch.like(weights);
         if (solves_ && s == kDecaying) {
@@ -58,9 +72,6 @@ class Probe {
       multiply_nt(scratch, d_scaled, d_out, layer.start[s]);
       scale_rows_backward(d_scaled, tables_[s].start, x_, d_tables[s].start, d_x);
     }
-    if (!overlap_) return;
-    multiply(d_x, d_overlap, layer.z, d_x);
-    multiply_tn(d.z, d_overlap, x_, d.z);
   }
 
  private:
@@ -86,14 +97,15 @@ class Probe {
 class Layer {
  public:
   // Works out the erasures. May overwrite x. `velocity` is empty without momentum.
-  void write(Scratch& scratch, const Coefficients& gates, Mat z, Mat x, Mat change, Mat velocity) {
+  void write(Scratch& scratch, const Coefficients& gates, Mat z, Mat z_overlap, Mat x, Mat change, Mat velocity) {
     streams_ = arrange(scratch, gates, z, x, change, velocity);
-    if (gates.erases()) erase_.forward(scratch, streams_.values[kDecaying], z, streams_, gates.erasing, gates.streams());
+    if (!gates.erases()) return;
+    erase_.forward(scratch, streams_.values[kDecaying], z, z_overlap, streams_, gates.erasing, gates.streams());
   }
 
   // Adds to `out` what the change holds for x after each token's write.
   void read(Scratch& scratch, const Coefficients& gates, Mat out, Mat x) {
-    read_.forward(scratch, out, x, streams_, after_writes(gates).tables, gates.streams());
+    read_.forward(scratch, out, x, overlap(scratch, x, streams_.z), streams_, after_writes(gates).tables, gates.streams());
   }
 
   // The matrices after the last token. They may be the ones given to `write`.
@@ -125,23 +137,21 @@ class Layer {
       multiply(d_left, streams_.z, d_velocity);
       add_multiply_nt(scratch, d_z, left_in_velocity(scratch, gates), d_velocity);
       scale_rows_backward(d_left, gates.velocity.writes[n], streams_.values[kSummed], d_gates.velocity.writes[n], d_x);
-      const Mat velocity = streams_.start[kSummed];
-      d_gates.velocity.start[n] += inner(d_velocity, velocity);
-      d_gates.kept[kSummed].start[n] += inner(d_change, velocity);
-      combine(d_velocity.data, gates.velocity.start[n], d_velocity.data, gates.kept[kSummed].start[n], d_change.data,
-              d_change.size());
     }
-    d_gates.kept[kDecaying].start[n] += inner(d_change, streams_.start[kDecaying]);
-    scale(d_change.data, gates.kept[kDecaying].start[n], d_change.data, d_change.size());
+    d_velocity ? carry_back<true>(gates, d_gates, d_change, d_velocity) : carry_back<false>(gates, d_gates, d_change, {});
     return d;
   }
 
-  void read_backward(Scratch& scratch, const Coefficients& d_gates, const Streams& d, Mat d_out, Mat d_input) const {
-    read_.backward(scratch, d_out, d_input, streams_, d, after_writes(d_gates).tables);
+  void read_backward(Scratch& scratch, const Coefficients& d_gates, const Streams& d, Mat input, Mat d_out,
+                     Mat d_input) const {
+    const Mat d_overlap = scratch.zeros(input.rows, whole_vectors(input.rows));
+    read_.backward(scratch, d_out, d_input, d_overlap, streams_, d, after_writes(d_gates).tables);
+    overlap_backward(d_overlap, input, streams_.z, d_input, d.z);
   }
 
-  void write_backward(Scratch& scratch, const Coefficients& d_gates, const Streams& d) const {
-    if (d_gates.erases()) erase_.backward(scratch, d.values[kDecaying], d.z, streams_, d, d_gates.erasing);
+  void write_backward(Scratch& scratch, const Coefficients& d_gates, const Streams& d, Mat d_z_overlap) const {
+    if (!d_gates.erases()) return;
+    erase_.backward(scratch, d.values[kDecaying], d.z, d_z_overlap, streams_, d, d_gates.erasing);
   }
 
  private:
@@ -158,12 +168,27 @@ class Layer {
     return {z, {change, velocity}, {gates.erases() ? scratch.zeros_like(x) : Mat{}, x}};
   }
 
-  // The sum of all elementwise products, in four independent parts. A weight matrix has whole vectors of rows.
-  static float inner(Mat a, Mat b) {
-    float parts[4];
-    const int part = int(a.size() / 4);
-    row_dots(parts, {a.data, 4, part}, {b.data, 4, part});
-    return (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  // The part of `finish_backward` that concerns the starting matrices, in one pass over them.
+  template <bool Momentum>
+  void carry_back(const Coefficients& gates, const Coefficients& d_gates, Mat d_change, Mat d_velocity) const {
+    const int n = streams_.z.rows;
+    const float *change = streams_.start[kDecaying].data, *velocity = streams_.start[kSummed].data;
+    const Vec kept = gates.kept[kDecaying].start[n];
+    const Vec summed = Momentum ? gates.kept[kSummed].start[n] : 0.f, carried = Momentum ? gates.velocity.start[n] : 0.f;
+    Vec d_kept = 0.f, d_summed = 0.f, d_carried = 0.f;
+    for (Index j = 0, size = d_change.size(); j < size; j += 2 * kLanes) {  // Pairs shorten the chains of additions.
+      const Index i = j + kLanes;
+      const Vec d0 = load(d_change.data + j), d1 = load(d_change.data + i);
+      d_kept = d_kept + fma(d0, load(change + j), d1 * load(change + i));
+      store(d_change.data + j, d0 * kept), store(d_change.data + i, d1 * kept);
+      if constexpr (Momentum) {
+        const Vec s0 = load(velocity + j), s1 = load(velocity + i), e0 = load(d_velocity.data + j), e1 = load(d_velocity.data + i);
+        d_summed = d_summed + fma(d0, s0, d1 * s1), d_carried = d_carried + fma(e0, s0, e1 * s1);
+        store(d_velocity.data + j, fma(e0, carried, d0 * summed)), store(d_velocity.data + i, fma(e1, carried, d1 * summed));
+      }
+    }
+    d_gates.kept[kDecaying].start[n] += sum(d_kept);
+    if (Momentum) d_gates.kept[kSummed].start[n] += sum(d_summed), d_gates.velocity.start[n] += sum(d_carried);
   }
 
   // What is left of each token's values after the last token.

@@ -15,21 +15,34 @@ struct Weights {
   }
 };
 
-// y = x + SiLU(x W_in) W_out, in steps, so that a caller can add to p, y or their gradients in between.
+// Where the forward pass leaves products for the backward pass, in order. Without one, they are worked out again.
+struct Memo {
+  float* next = nullptr;
+  bool is_filled = false;
+
+  template <class Compute>
+  Mat matrix(Scratch& scratch, int rows, int cols, Compute compute) {
+    const Mat result = next ? Mat{next, rows, cols} : scratch.take(rows, cols);
+    if (next) next += result.size();
+    if (!is_filled) compute(result);
+    return result;
+  }
+};
+
+// y = x + SiLU(x W_in) W_out, in steps, since each use has its own shortcut through the second layer.
 struct Mlp {
   Weights weights;
-  Mat x, p, s, a, y;  // s = sigmoid(p), a = p s
+  Mat x, p, s, a;  // s = sigmoid(p), a = p s
 
-  void forward(Scratch& scratch, Mat input, Weights w) {
-    first_layer(scratch, input, w);
+  // `amend(p)` may add to the first layer's output.
+  template <class Amend>
+  void first_layer(Scratch& scratch, Memo& memo, Mat input, Weights w, Amend amend) {
+    x = input, weights = w;
+    p = memo.matrix(scratch, x.rows, w.in.cols, [&](Mat result) { multiply(result, x, w.in), amend(result); });
     activate(scratch);
-    second_layer(scratch.like(x));
   }
 
-  void first_layer(Scratch& scratch, Mat input, Weights w) {
-    x = input, weights = w, p = scratch.take(x.rows, w.in.cols);
-    multiply(p, x, w.in);
-  }
+  void first_layer(Scratch& scratch, Memo& memo, Mat input, Weights w) { first_layer(scratch, memo, input, w, [](Mat) {}); }
 
   void activate(Scratch& scratch) {
     s = scratch.like(p), a = scratch.like(p);
@@ -45,19 +58,12 @@ struct Mlp {
     });
   }
 
-  void second_layer(Mat out) { multiply(y = out, a, weights.out, x); }
+  void second_layer(Mat y) const { multiply(y, a, weights.out, x); }
 
-  // Adds to d_x and d_weights.
-  void backward(Scratch& scratch, Mat d_y, Mat d_x, Weights d_weights) const {
-    Scratch::Scope scope(scratch);
-    const Mat d_hidden = second_layer_backward(scratch, d_y, d_weights);
-    times_slope(d_hidden, d_hidden);
-    first_layer_backward(scratch, d_y, d_hidden, d_x, d_weights);
-  }
-
-  // Returns the gradient of a.
-  Mat second_layer_backward(Scratch& scratch, Mat d_y, Weights d_weights) const {
+  // Returns the gradient of a. Here and below, gradients add to d_x and d_weights.
+  Mat second_layer_backward(Scratch& scratch, Mat d_y, Mat d_x, Weights d_weights) const {
     const Mat d_a = scratch.like(a);
+    add(d_x.data, d_y.data, d_x.size());
     multiply_nt(scratch, d_a, d_y, weights.out);
     multiply_tn(d_weights.out, a, d_y, d_weights.out);
     return d_a;
@@ -71,8 +77,7 @@ struct Mlp {
     });
   }
 
-  void first_layer_backward(Scratch& scratch, Mat d_y, Mat d_p, Mat d_x, Weights d_weights) const {
-    add(d_x.data, d_y.data, d_x.size());
+  void first_layer_backward(Scratch& scratch, Mat d_p, Mat d_x, Weights d_weights) const {
     add_multiply_nt(scratch, d_x, d_p, weights.in);
     multiply_tn(d_weights.in, x, d_p, d_weights.in);
   }
@@ -121,15 +126,18 @@ class Errors {
  public:
   Mat x_in, z_out, x_out;
 
-  // The MLP's leading rows are its reading of k.
-  void forward(Scratch& scratch, const Mlp& mlp, Mat target, const float* strength) {
-    const int n = target.rows;
-    residual_ = scratch.like(target), propagated_ = scratch.take(n, mlp.a.cols);
-    const Mat hidden_error = scratch.like(propagated_);
-    combine(residual_.data, 1.f, mlp.y.data, -1.f, target.data, target.size());
-    multiply_nt(scratch, propagated_, residual_, mlp.weights.out);
-    mlp.times_slope(hidden_error, propagated_);
-    activation_clip_.measure(scratch, mlp.a.slice(0, n));
+  // kv holds the keys and then the values. The target is M(v) if `self_target`, and otherwise v.
+  Errors(Scratch& scratch, Memo& memo, Mat kv, Weights weights, bool self_target, const float* strength)
+      : strength_(strength) {
+    const int n = kv.rows / 2;
+    mlp_.first_layer(scratch, memo, self_target ? kv : kv.slice(0, n), weights);
+    const Mat a = mlp_.a.slice(0, n), hidden_error = scratch.like(a);
+    net_ = self_target ? scratch.like(a) : a;
+    if (self_target) combine(net_.data, 1.f, a.data, -1.f, mlp_.a[n], a.size());
+    residual_ = memo.matrix(scratch, n, kv.cols, [&](Mat r) { multiply(r, net_, weights.out, kv, {kv.slice(n, n), -1.f}); });
+    propagated_ = memo.matrix(scratch, n, a.cols, [&](Mat h) { multiply_nt(scratch, h, residual_, weights.out); });
+    mlp_.times_slope(hidden_error, propagated_);
+    activation_clip_.measure(scratch, a);
     residual_clip_.measure(scratch, residual_);
     hidden_clip_.measure(scratch, hidden_error);
     out_strength_ = scratch.take(n);
@@ -141,32 +149,50 @@ class Errors {
 
   float loss(int t) const { return residual_clip_.squares[t] / 2; }
 
-  // In place: d_x_in becomes a gradient of the MLP's p, d_z_out one of its a, and d_x_out that of the residual.
-  void backward(Scratch& scratch, const Mlp& mlp, const float* strength, Mat d_x_in, Mat d_z_out, Mat d_x_out,
-                float* d_strength, Weights d_weights) const {
-    Scratch::Scope scope(scratch);
-    const float* d_in_strength = hidden_clip_.backward(scratch, d_x_in, strength, nullptr);
-    float* d_out_strength = residual_clip_.backward(scratch, d_x_out, out_strength_, nullptr);
-    for (int t = 0; t < residual_.rows; ++t) {
-      d_strength[t] += d_in_strength[t] + d_out_strength[t] * activation_clip_.shrink[t];
-      d_out_strength[t] *= strength[t];
-    }
-    activation_clip_.backward(scratch, d_z_out, nullptr, d_out_strength);
-
-    const Mat d_propagated = scratch.like(propagated_);
-    mlp.times_slope(d_propagated, d_x_in);
-    multiply(d_x_out, d_propagated, mlp.weights.out, d_x_out);
+  // Overwrites the gradients of x_in, z_out and x_out, and adds to the rest.
+  void backward(Scratch& scratch, Mat d_x_in, Mat d_z_out, Mat d_x_out, Mat d_kv, float* d_strength,
+                Weights d_weights) const {
+    clips_backward(scratch, d_x_in, d_z_out, d_x_out, d_strength);
+    const Mat d_hidden_error = d_x_in, d_a = d_z_out, d_residual = d_x_out;
+    const Mat d_propagated = scratch.like(propagated_), d_net = scratch.like(net_), d_p = scratch.like(mlp_.p);
+    mlp_.times_slope(d_propagated, d_hidden_error);
+    multiply(d_residual, d_propagated, mlp_.weights.out, d_residual);
     multiply_tn(d_weights.out, d_propagated, residual_, d_weights.out);
-    const float *p = mlp.p.data, *gates = mlp.s.data, *propagated = propagated_.data;
-    fill(d_x_in.data, d_x_in.size(), [=](Index j) {
+    multiply_tn(d_weights.out, net_, d_residual, d_weights.out);
+    multiply_nt(scratch, d_net, d_residual, mlp_.weights.out);
+    add(d_kv.data, d_residual.data, d_residual.size());
+    add_scaled(d_kv[d_residual.rows], -1.f, d_residual.data, d_residual.size());
+
+    const float *p = mlp_.p.data, *gates = mlp_.s.data, *a = mlp_.a.data, *propagated = propagated_.data;
+    const Index n = d_net.size();
+    fill(d_p.data, n, [=](Index j) {
       const Vec s = load(gates + j), rest = Vec(1.f) - s;
       const Vec curvature = s * rest * fma(load(p + j), rest - s, 2.f);  // SiLU''(p)
-      return load(d_x_in.data + j) * load(propagated + j) * curvature;
+      const Vec through_slope = load(d_hidden_error.data + j) * load(propagated + j) * curvature;
+      return fma(load(d_net.data + j) + load(d_a.data + j), silu_slope(load(a + j), s), through_slope);
     });
+    fill(d_p.data + n, d_p.size() - n, [=](Index j) {  // The values' rows, with a self target
+      return (Vec(0.f) - load(d_net.data + j)) * silu_slope(load(a + n + j), load(gates + n + j));
+    });
+    mlp_.first_layer_backward(scratch, d_p, d_kv.slice(0, d_p.rows), d_weights);
   }
 
  private:
-  Mat residual_, propagated_;  // propagated = residual W_out^T
+  // In place, to the gradients of the hidden error, of a and of the residual.
+  void clips_backward(Scratch& scratch, Mat d_x_in, Mat d_z_out, Mat d_x_out, float* d_strength) const {
+    const float* d_in_strength = hidden_clip_.backward(scratch, d_x_in, strength_, nullptr);
+    float* d_out_strength = residual_clip_.backward(scratch, d_x_out, out_strength_, nullptr);
+    for (int t = 0; t < residual_.rows; ++t) {
+      d_strength[t] += d_in_strength[t] + d_out_strength[t] * activation_clip_.shrink[t];
+      d_out_strength[t] *= strength_[t];
+    }
+    activation_clip_.backward(scratch, d_z_out, nullptr, d_out_strength);
+  }
+
+  const float* strength_;
+  Mlp mlp_;
+  Mat net_;                    // The activations at k, less those at v with a self target
+  Mat residual_, propagated_;  // M(k) - target, and that times W_out^T
   Clip activation_clip_, residual_clip_, hidden_clip_;
   float* out_strength_;
 };

@@ -1,8 +1,7 @@
-// One head through a piece: consecutive real tokens of one chunk, whose errors are all taken at the same weights.
+// One head through a piece: its adaptive projections, its gates, and each of its memories.
 #pragma once
 
-#include "deep_layer.h"
-#include "deep_mlp.h"
+#include "deep_learner.h"
 
 namespace nestling {
 
@@ -19,7 +18,7 @@ struct Rule {
 
 // A piece's inputs, or their gradients.
 struct Tokens {
-  Mat q, kv;  // kv holds the keys and then the values, so that one product serves both.
+  Mat q, kv;
   GateValues logits;
 
   Mat k() const { return kv.slice(0, q.rows); }
@@ -34,88 +33,16 @@ struct Tokens {
   }
 };
 
-// One memory's matrices at a piece's start, or their gradients.
-struct Matrices {
-  Weights trained;
-  Weights anchored;  // trained + the change as the chunk opened
-  Weights change, velocity;
-};
-
-// One memory learning from a piece.
-class Learner {
- public:
-  // Works out the writes. The targets are the memory's own if `self_target`.
-  Learner(Scratch& scratch, const Coefficients& gates, const Tokens& tokens, const Matrices& m, bool self_target)
-      : scratch(scratch), gates(gates) {
-    const int n = tokens.q.rows;
-    mlp_.forward(scratch, self_target ? tokens.kv : tokens.k(), m.anchored);
-    errors_.forward(scratch, mlp_, self_target ? mlp_.y.slice(n, n) : tokens.v(), gates.strength);
-    in_.write(scratch, gates, tokens.k(), errors_.x_in, m.change.in, m.velocity.in);
-    out_.write(scratch, gates, errors_.z_out, errors_.x_out, m.change.out, m.velocity.out);
-  }
-
-  float loss(int t) const { return errors_.loss(t); }
-
-  // Reads at q after each token's write, or at the chunk's start. An empty `out` only prepares the backward pass.
-  void read(Mat out, Mat q, const Matrices& m, bool each_token) {
-    reads_ = true, each_token_ = each_token;
-    reading_.first_layer(scratch, q, each_token ? m.trained : m.anchored);
-    if (each_token) in_.read(scratch, gates, reading_.p, q);
-    reading_.activate(scratch);
-    if (out) reading_.second_layer(out);
-    if (each_token) out_.read(scratch, gates, out, reading_.a);
-  }
-
-  void finish(Weights change, Weights velocity) const {
-    in_.finish(scratch, gates, change.in, velocity.in);
-    out_.finish(scratch, gates, change.out, velocity.out);
-  }
-
-  // Adds to d_gates and d_tokens, and takes d back to the piece's start.
-  void backward(const Coefficients& d_gates, const Tokens& d_tokens, const Matrices& d, Mat d_reading) const {
-    const Mat d_x_in = scratch.zeros_like(errors_.x_in), d_z_out = scratch.zeros_like(errors_.z_out);
-    const Mat d_y = scratch.zeros_like(mlp_.y), d_residual = d_y.slice(0, d_x_in.rows);
-    const Streams d_in = in_.finish_backward(scratch, gates, d_gates, d_tokens.k(), d_x_in, d.change.in, d.velocity.in);
-    const Streams d_out = out_.finish_backward(scratch, gates, d_gates, d_z_out, d_residual, d.change.out, d.velocity.out);
-    if (reads_) {
-      Scratch::Scope scope(scratch);
-      const Weights d_read = each_token_ ? d.trained : d.anchored;
-      const Mat d_hidden = reading_.second_layer_backward(scratch, d_reading, d_read);
-      if (each_token_) out_.read_backward(scratch, d_gates, d_out, d_reading, d_hidden);
-      reading_.times_slope(d_hidden, d_hidden);
-      if (each_token_) in_.read_backward(scratch, d_gates, d_in, d_hidden, d_tokens.q);
-      reading_.first_layer_backward(scratch, d_reading, d_hidden, d_tokens.q, d_read);
-    }
-    in_.write_backward(scratch, d_gates, d_in);
-    out_.write_backward(scratch, d_gates, d_out);
-    errors_.backward(scratch, mlp_, gates.strength, d_x_in, d_z_out, d_residual, d_gates.strength, d.anchored);
-
-    const bool self_target = d_y.rows > d_residual.rows;
-    add_scaled(self_target ? d_y[d_residual.rows] : d_tokens.v().data, -1.f, d_residual.data, d_residual.size());
-    const Mat d_hidden = mlp_.second_layer_backward(scratch, d_y, d.anchored);
-    add(d_hidden.data, d_z_out.data, d_z_out.size());
-    mlp_.times_slope(d_hidden, d_hidden);
-    add(d_hidden.data, d_x_in.data, d_x_in.size());
-    mlp_.first_layer_backward(scratch, d_y, d_hidden, d_tokens.kv.slice(0, d_y.rows), d.anchored);
-  }
-
- private:
-  Scratch& scratch;
-  const Coefficients& gates;
-  Mlp mlp_, reading_;
-  Errors errors_;
-  Layer in_, out_;
-  bool reads_ = false, each_token_ = false;
-};
-
 // All of a head's memories. Each takes its turn in the same scratch memory, which so stays in the L1 cache; the
 // backward pass works a memory's writes out again just before it needs them.
 class Piece {
  public:
-  // `readout` is [2,D].
-  Piece(Scratch& scratch, const Rule& rule, const Tokens& inputs, const float* readout, const Matrices* memories)
-      : scratch(scratch), rule(rule), readout(readout), memories(memories),
-        tokens_(rule.memories > 1 ? project(inputs) : inputs), gates_(scratch, inputs.q.rows, squash(), rule.erase) {}
+  // `readout` is [2,D]. The memo is the main memory's: the others are cheaper to work out than to fetch.
+  Piece(Scratch& scratch, const Rule& rule, const Tokens& inputs, float* readout, const Matrices* memories,
+        Memo memo)
+      : scratch(scratch), rule(rule), readout(readout), memories(memories), memo(memo),
+        tokens_(rule.memories > 1 ? project(inputs) : inputs), gates_(scratch, inputs.q.rows, squash(), rule.erase),
+        lesson_{gates_.tables, tokens_.q, tokens_.kv, erasing_overlap(scratch, gates_.tables, tokens_.k())} {}
 
   // Each memory's new change and velocity go to `next`, which may be where they came from. An empty `out` skips reading.
   void forward(const Matrices* next, Mat out, float* surprise) const {
@@ -123,7 +50,7 @@ class Piece {
       Scratch::Scope scope(scratch);
       Learner learner = learn(m);
       if (m == 0 && out) {
-        learner.read(out, tokens_.q, memories[0], rule.read_each_token);
+        learner.read(out, rule.read_each_token);
         for (int t = 0; t < out.rows; ++t) surprise[t] = learner.loss(t);
       }
       learner.finish(next[m].change, next[m].velocity);
@@ -136,12 +63,14 @@ class Piece {
     const Tokens d = Tokens::take(scratch, d_out.rows, d_out.cols, momentum);
     std::fill_n(d.q.data, d.q.size(), 0.f), std::fill_n(d.kv.data, d.kv.size(), 0.f);
     const Coefficients d_gates = gates_.zero_gradient(scratch);
+    const Lesson d_lesson{d_gates, d.q, d.kv, scratch.zeros_like(lesson_.key_overlap)};
     for (int m = 0; m < rule.memories; ++m) {
       Scratch::Scope scope(scratch);
       Learner learner = learn(m);
-      if (m == 0) learner.read({}, tokens_.q, memories[0], rule.read_each_token);
-      learner.backward(d_gates, d, d_memories[m], d_out);
+      if (m == 0) learner.read({}, rule.read_each_token);
+      learner.backward(d_lesson, d_memories[m], d_out);
     }
+    overlap_backward(d_lesson.key_overlap, tokens_.k(), tokens_.k(), d.k(), d.k());
     gates_.backward(d_gates, d.logits);
     squash_backward(d.logits);
     project_backward(d, d_readout, d_memories);
@@ -149,7 +78,7 @@ class Piece {
   }
 
  private:
-  Learner learn(int m) const { return {scratch, gates_.tables, tokens_, memories[m], m > 0 || rule.self_target}; }
+  Learner learn(int m) const { return {scratch, m ? Memo{} : memo, lesson_, memories[m], m > 0 || rule.self_target}; }
 
   GateValues squash() const {
     const GateValues &logits = tokens_.logits, values = GateValues::take(scratch, tokens_.q.rows, logits.momentum != nullptr);
@@ -175,17 +104,32 @@ class Piece {
     copy(tokens.kv.data, inputs.kv.data, inputs.kv.size());
     for (int j = 0; j < kProjections; ++j) {
       if (!rule.memory_of[j]) continue;
-      projections_[j].forward(scratch, inputs.input(j), memories[rule.memory_of[j]].anchored);
-      const Mat y = projections_[j].y, unit = tokens.input(j);
-      for (int t = 0; t < y.rows; ++t) {
-        if (j < kRate) {
-          scale(unit[t], unit_factor(y[t], y.cols), y[t], y.cols);
-        } else {
-          tokens.logit(j)[t] += dot(y[t], readout + (j - kRate) * y.cols, y.cols);
-        }
-      }
+      Memo none;
+      projections_[j].first_layer(scratch, none, inputs.input(j), memories[rule.memory_of[j]].anchored);
+      projected_[j] = j < kRate ? project_vector(projections_[j], tokens.input(j)) : project_gate(j, tokens.logit(j));
     }
     return tokens;
+  }
+
+  Mat project_vector(const Mlp& mlp, Mat unit) const {
+    const Mat y = scratch.like(unit);
+    mlp.second_layer(y);
+    for (int t = 0; t < y.rows; ++t) scale(unit[t], unit_factor(y[t], y.cols), y[t], y.cols);
+    return y;
+  }
+
+  // w . M(x) = w . x + (W_out w) . a
+  Mat project_gate(int j, float* logits) const {
+    const Mlp& mlp = projections_[j];
+    const Mat w = direction(readout, j), folded = scratch.take(1, mlp.a.cols);
+    multiply_nt(scratch, folded, w, mlp.weights.out);
+    for (int t = 0; t < mlp.x.rows; ++t) logits[t] += dot(mlp.x[t], w.data, w.cols) + dot(mlp.a[t], folded.data, folded.cols);
+    return folded;
+  }
+
+  Mat direction(float* readouts, int j) const {
+    const int dim = projections_[j].x.cols;
+    return {readouts + (j - kRate) * dim, 1, dim};
   }
 
   // The key comes before the gates, whose memories add to the gradient of its input.
@@ -193,27 +137,46 @@ class Piece {
     for (int j = 0; j < kProjections; ++j) {
       if (!rule.memory_of[j]) continue;
       Scratch::Scope scope(scratch);
-      const Mat y = projections_[j].y, d_y = scratch.like(y), d_input = d.input(j);
-      for (int t = 0; t < y.rows; ++t) {
-        if (j < kRate) {
-          unit_backward(d_y[t], d_input[t], y[t], unit_factor(y[t], y.cols), y.cols);
-        } else {
-          scale(d_y[t], d.logit(j)[t], readout + (j - kRate) * y.cols, y.cols);
-          add_scaled(d_readout + (j - kRate) * y.cols, d.logit(j)[t], y[t], y.cols);
-        }
-      }
-      if (j < kRate) std::fill_n(d_input.data, d_input.size(), 0.f);
-      projections_[j].backward(scratch, d_y, d_input, d_memories[rule.memory_of[j]].anchored);
+      const Weights d_weights = d_memories[rule.memory_of[j]].anchored;
+      const Mat d_x = d.input(j);
+      const Mat d_hidden = j < kRate ? vector_backward(j, d_x, d_weights)
+                                     : gate_backward(j, d.logit(j), d_x, direction(d_readout, j), d_weights);
+      projections_[j].times_slope(d_hidden, d_hidden);
+      projections_[j].first_layer_backward(scratch, d_hidden, d_x, d_weights);
     }
+  }
+
+  // Both return the gradient of a. Here d_x comes in as the unit vector's.
+  Mat vector_backward(int j, Mat d_x, Weights d_weights) const {
+    const Mat y = projected_[j], d_y = scratch.like(y);
+    for (int t = 0; t < y.rows; ++t) unit_backward(d_y[t], d_x[t], y[t], unit_factor(y[t], y.cols), y.cols);
+    std::fill_n(d_x.data, d_x.size(), 0.f);
+    return projections_[j].second_layer_backward(scratch, d_y, d_x, d_weights);
+  }
+
+  Mat gate_backward(int j, float* d_logits, Mat d_x, Mat d_w, Weights d_weights) const {
+    const Mlp& mlp = projections_[j];
+    const Mat w = direction(readout, j), d{d_logits, 1, d_x.rows};
+    const Mat d_folded = scratch.like(projected_[j]), d_a = scratch.like(mlp.a);
+    multiply(d_folded, d, mlp.a);
+    multiply(d_w, d, mlp.x, d_w);
+    multiply(d_w, d_folded, mlp.weights.out, d_w);
+    multiply_tn(d_weights.out, d_folded, w, d_weights.out);
+    multiply_tn(d_x, d, w, d_x);
+    multiply_tn(d_a, d, projected_[j]);
+    return d_a;
   }
 
   Scratch& scratch;
   const Rule& rule;
-  const float* readout;
+  float* readout;
   const Matrices* memories;
+  const Memo memo;
   Mlp projections_[kProjections];
+  Mat projected_[kProjections];  // M(x) for a vector; W_out times the readout for a gate
   const Tokens tokens_;
   const Gates gates_;
+  const Lesson lesson_;
 };
 
 }  // namespace nestling

@@ -21,14 +21,18 @@ template <int Rows, int Vectors>
 NESTLING_INLINE void tile(const Product& p, int row, int col) {
   const Index width = p.c.cols, corner = row * width + col, a_row = p.a_row, a_step = p.a_step;
   Vec total[Rows][Vectors];
-  auto each = [&](auto visit) {
+  auto each = [&](auto* at, auto visit) {
     NESTLING_UNROLL
-    for (int i = 0; i < Rows; ++i) {
+    for (int i = 0; i < Rows; ++i, at += width) {
       NESTLING_UNROLL
-      for (int j = 0; j < Vectors; ++j) visit(total[i][j], corner + i * width + j * kLanes);
+      for (int j = 0; j < Vectors; ++j) visit(total[i][j], at + j * kLanes);
     }
   };
-  each([](Vec& x, Index) { x = 0.f; });
+  if (p.first.data) {
+    each(p.first.data + corner, [factor = Vec(p.first.factor)](Vec& x, const float* at) { x = load(at) * factor; });
+  } else {
+    each(p.c.data, [](Vec& x, float*) { x = 0.f; });
+  }
   const float *a = p.a + row * a_row, *b = p.b.data + col;
   for (const float* end = b + p.b.rows * width; b != end; a += a_step, b += width) {
     NESTLING_UNROLL
@@ -38,12 +42,10 @@ NESTLING_INLINE void tile(const Product& p, int row, int col) {
       for (int j = 0; j < Vectors; ++j) total[i][j] = fma(factor, load(b + j * kLanes), total[i][j]);
     }
   }
-  auto add_term = [&](const float* data, Vec factor) {
-    each([=](Vec& x, Index at) { x = fma(load(data + at), factor, x); });
-  };
-  if (p.first.data) add_term(p.first.data, p.first.factor);
-  if (p.second.data) add_term(p.second.data, p.second.factor);
-  each([c = p.c.data](Vec& x, Index at) { store(c + at, x); });
+  if (p.second.data) {
+    each(p.second.data + corner, [factor = Vec(p.second.factor)](Vec& x, const float* at) { x = fma(load(at), factor, x); });
+  }
+  each(p.c.data + corner, [](Vec& x, float* at) { store(at, x); });
 }
 
 // The widest tiles that fit, then narrower ones for what is left.

@@ -10,28 +10,48 @@ namespace {
 constexpr size_t kAnchorSpacing = 64;
 constexpr float kNothingKept = 1e-7f;  // A decay below float32's precision
 
-// state = keep state + x y^T
-struct Write {
-  float keep;
-  const float *x, *y;
+// A matrix held as `factor` times `stored`, so that a decay is one multiplication.
+struct Decaying {
+  Mat stored;
+  float factor = 1.f;
+
+  void decay(float alpha) {
+    factor *= alpha;
+    if (!(factor > 1e-6f && factor < 1e6f)) settle();
+  }
+  void settle() { scale(stored.data, factor, stored.data, stored.size()), factor = 1.f; }
+  void clear() { std::fill_n(stored.data, stored.size(), 0.f), factor = 1.f; }
 };
 
-// Applies a write, then reads with one or two vectors: readings[r] = readers[r]^T state.
+// An outer product x y^T that waits to be added to a matrix.
+struct Write {
+  float* x;  // Already divided by the matrix's factor
+  const float* y;
+
+  Write(Scratch& scratch, Mat matrix) : x(scratch.zeros(matrix.rows)), y(scratch.zeros(matrix.cols)) {}
+
+  void set(const Decaying& matrix, float multiple, const float* column, const float* row) {
+    scale(x, multiple / matrix.factor, column, matrix.stored.rows), y = row;
+  }
+};
+
+// Adds a write, then reads with one or two vectors: readings[r] = readers[r]^T state.
 template <int Reads, int Vectors = kRegisters / 4>
-void sweep(Mat state, Write write, const float* const* readers, float* const* readings, int col = 0) {
-  const Index width = state.cols;
+void sweep(Decaying state, Write write, const float* const* readers, float* const* readings, int col = 0) {
+  const Index width = state.stored.cols;
   const float* reader[2] = {readers[0], readers[1]};
   for (; col + Vectors * kLanes <= width; col += Vectors * kLanes) {
-    Vec totals[Reads][Vectors];
+    Vec totals[Reads][Vectors], strip[Vectors];
     NESTLING_UNROLL
-    for (int j = 0; j < Reads * Vectors; ++j) totals[j / Vectors][j % Vectors] = 0.f;
-    const float* y = write.y + col;
-    float* row = state.data + col;
-    for (Index i = 0, rows = state.rows; i < rows; ++i, row += width) {
+    for (int j = 0; j < Vectors; ++j) {
+      totals[0][j] = 0.f, totals[Reads - 1][j] = 0.f, strip[j] = load(write.y + col + j * kLanes);
+    }
+    float* row = state.stored.data + col;
+    for (Index i = 0, rows = state.stored.rows; i < rows; ++i, row += width) {
       const Vec x = write.x[i], weights[2] = {reader[0][i], reader[Reads - 1][i]};
       NESTLING_UNROLL
       for (int j = 0; j < Vectors; ++j) {
-        const Vec value = fma(x, load(y + j * kLanes), load(row + j * kLanes) * write.keep);
+        const Vec value = fma(x, strip[j], load(row + j * kLanes));
         store(row + j * kLanes, value);
         NESTLING_UNROLL
         for (int r = 0; r < Reads; ++r) totals[r][j] = fma(weights[r], value, totals[r][j]);
@@ -39,7 +59,7 @@ void sweep(Mat state, Write write, const float* const* readers, float* const* re
     }
     NESTLING_UNROLL
     for (int j = 0; j < Reads * Vectors; ++j) {
-      store(readings[j / Vectors] + col + j % Vectors * kLanes, totals[j / Vectors][j % Vectors]);
+      store(readings[j / Vectors] + col + j % Vectors * kLanes, totals[j / Vectors][j % Vectors] * state.factor);
     }
   }
   if constexpr (Vectors > 1) {
@@ -47,32 +67,32 @@ void sweep(Mat state, Write write, const float* const* readers, float* const* re
   }
 }
 
-// Applies `first` and adds the outer product of `second`. Then d_w = k^T state, and each row of `d_k` [K,lanes] gets
-// partial sums of state w.
+// Adds two writes. Then d_w = k^T state, and each row of `d_k` [K,lanes] gets partial sums of state.stored w.
 template <int Vectors = 8>
-void sweep_gradient(Mat state, Write first, Write second, const float* k, const float* w, float* d_w, float* d_k,
+void sweep_gradient(Decaying state, Write first, Write second, const float* k, const float* w, float* d_w, float* d_k,
                     int col = 0) {
-  const Index width = state.cols;
+  const Index width = state.stored.cols;
   for (; col + Vectors * kLanes <= width; col += Vectors * kLanes) {
-    Vec totals[Vectors];
-    NESTLING_UNROLL
-    for (int j = 0; j < Vectors; ++j) totals[j] = 0.f;
+    constexpr int kHeld = std::min(Vectors, kRegisters / 4 - 1);  // As much of w as the spare registers hold
+    Vec totals[Vectors], held[kHeld];
     const float *y1 = first.y + col, *y2 = second.y + col, *values = w + col;
-    float* row = state.data + col;
-    for (Index i = 0, rows = state.rows; i < rows; ++i, row += width) {
+    NESTLING_UNROLL
+    for (int j = 0; j < Vectors; ++j) totals[j] = 0.f, held[j % kHeld] = load(values + j % kHeld * kLanes);
+    float* row = state.stored.data + col;
+    for (Index i = 0, rows = state.stored.rows; i < rows; ++i, row += width) {
       const Vec x1 = first.x[i], x2 = second.x[i], key = k[i];
       Vec across = col ? load(d_k + i * kLanes) : Vec(0.f);
       NESTLING_UNROLL
       for (int j = 0; j < Vectors; ++j) {
         const int at = j * kLanes;
-        const Vec value = fma(x2, load(y2 + at), fma(x1, load(y1 + at), load(row + at) * first.keep));
+        const Vec value = fma(x2, load(y2 + at), fma(x1, load(y1 + at), load(row + at)));
         store(row + at, value);
-        totals[j] = fma(key, value, totals[j]), across = fma(load(values + at), value, across);
+        totals[j] = fma(key, value, totals[j]), across = fma(j < kHeld ? held[j % kHeld] : load(values + at), value, across);
       }
       store(d_k + i * kLanes, across);
     }
     NESTLING_UNROLL
-    for (int j = 0; j < Vectors; ++j) store(d_w + col + j * kLanes, totals[j]);
+    for (int j = 0; j < Vectors; ++j) store(d_w + col + j * kLanes, totals[j] * state.factor);
   }
   if constexpr (Vectors > 1) {
     if (col < width) sweep_gradient<Vectors / 2>(state, first, second, k, w, d_w, d_k, col);
@@ -97,29 +117,33 @@ struct Token {
 // A state whose latest write waits for the next sweep.
 class Stream {
  public:
-  Stream(const Head& h, Mat state)
-      : state_(state), erases_(h.p.in.a || h.p.in.beta), blank_(h.scratch.zeros(std::max(state.rows, state.cols))),
-        waiting_{1.f, blank_, blank_}, first(h.scratch.take(state.cols)), second(h.scratch.zeros(state.cols)) {}
+  Decaying state;
+  float *const first, *const second;
+
+  Stream(const Head& h, Mat start)
+      : state{start}, first(h.scratch.take(start.cols)), second(h.scratch.zeros(start.cols)),
+        erases_(h.p.in.a || h.p.in.beta), waiting_(h.scratch, start), nothing_(h.scratch, start) {}
 
   // Fills `first` and, if the rule erases, `second` with readings of the state before a token.
   void read(bool resets, const float* first_reader, const float* second_reader) {
-    if (resets) std::fill_n(state_.data, state_.size(), 0.f), waiting_ = {1.f, blank_, blank_};
+    if (resets) state.clear();
     const float* readers[2] = {first_reader, second_reader};
     float* readings[2] = {first, second};
-    erases_ ? sweep<2>(state_, waiting_, readers, readings) : sweep<1>(state_, waiting_, readers, readings);
+    const Write& write = resets ? nothing_ : waiting_;
+    erases_ ? sweep<2>(state, write, readers, readings) : sweep<1>(state, write, readers, readings);
   }
 
-  void write(Write write) { waiting_ = write; }
-  void finish() { read(false, blank_, blank_); }
+  void write(float alpha, const float* x, const float* y) { state.decay(alpha), waiting_.set(state, 1.f, x, y); }
+
+  void finish() {
+    for (int i = 0; i < state.stored.rows; ++i) {
+      combine(state.stored[i], state.factor, state.stored[i], state.factor * waiting_.x[i], waiting_.y, state.stored.cols);
+    }
+  }
 
  private:
-  const Mat state_;
   const bool erases_;
-  const float* const blank_;
-  Write waiting_;
-
- public:
-  float *const first, *const second;
+  Write waiting_, nothing_;
 };
 
 void fetch(const Head& h, Index i, int width, std::initializer_list<const float*> arrays) {
@@ -138,9 +162,10 @@ class Backward {
         written_(written), blank_(scratch.zeros(std::max(keys, values))), k_dots_(scratch.take(Index(h.times.size()))) {}
 
   // Takes G back to the initial state. Leaves the gradient of w in d.v, and that of k as the write's key in d.k.
-  void sweep_back(Mat gradient) {
-    Write read{1.f, blank_, blank_}, erasure = read;  // What the token after this one adds to G
-    float *decayed_q = scratch.take(keys), *a = scratch.take(keys), *partial = scratch.take(Index(keys) * kLanes);
+  void sweep_back(Mat d_state) {
+    Decaying gradient{d_state};
+    Write read(scratch, d_state), erasure(scratch, d_state);  // What the token after this one adds to G
+    float* partial = scratch.take(Index(keys) * kLanes);
     for (size_t i = h.times.size(); i-- > 0;) {
       fetch(h, Index(i) - kLookAhead, keys, {p.in.q, p.in.k, p.in.a, d.k});
       fetch(h, Index(i) - kLookAhead, values, {written_, d_out_, d.v});
@@ -154,22 +179,23 @@ class Backward {
         const float* sums = partial + j * kLanes;
         sum4(load(sums), load(sums + kLanes), load(sums + 2 * kLanes), load(sums + 3 * kLanes), d_k + j);
       }
+      scale(d_k, gradient.factor, d_k, keys);
       k_dots_[i] = dot(t.k, d_k, keys);
       add_scaled(d_w, dot(t.q, t.k, keys), d_o, values);
       add_scaled(d_k, dot(w, d_o, values), t.q, keys);
-      scale(decayed_q, t.alpha, t.q, keys), scale(a, t.erase, t.eraser, keys);
-      read = {t.alpha, decayed_q, d_o}, erasure = {1.f, a, d_w};
-      if (t.resets) std::fill_n(gradient.data, gradient.size(), 0.f), read = erasure = {1.f, blank_, blank_};
+      t.resets ? gradient.clear() : gradient.decay(t.alpha);
+      read.set(gradient, t.alpha, t.resets ? blank_ : t.q, t.resets ? blank_ : d_o);
+      erasure.set(gradient, t.erase, t.resets ? blank_ : t.eraser, t.resets ? blank_ : d_w);
     }
     sweep_gradient(gradient, read, erasure, blank_, blank_, scratch.take(values), partial);
     anchors_.push_back(turned(gradient));
+    gradient.settle();
   }
 
   // The decay's gradient comes from following <G,S> along the tokens. That running sum cancels, so it leaves out the
   // terms that no decay scales, and it starts afresh from a saved G now and then, and wherever nothing is kept.
   void sweep_forward() {
-    const Mat state = turned(p.state(p.in.state, h.row, h.head));
-    Stream stream(h, state);
+    Stream stream(h, turned({p.state(p.in.state, h.row, h.head)}).stored);
     double overlap = 0;
     for (size_t i = 0; i < h.times.size(); ++i) {
       fetch(h, i + kLookAhead, keys, {p.in.q, p.in.k, p.in.a, d.q, d.k, d.a});
@@ -179,8 +205,8 @@ class Backward {
       const float *w = written_ + t.at * values, *d_o = d_out(t);
       float* d_w = d.v + t.at * values;
       stream.read(t.resets, d_o, d_w);
-      stream.write({t.alpha, w, t.k});
-      if (i % kAnchorSpacing == 0) overlap = dot(anchors_.back().data, state.data, state.size()), anchors_.pop_back();
+      if (i % kAnchorSpacing == 0) overlap = inner(anchors_.back(), stream.state), anchors_.pop_back();
+      stream.write(t.alpha, w, t.k);
       const float* d_a = stream.second;
       const float d_erase = dot(t.eraser, d_a, keys);
       const double d_g = t.resets || t.alpha < kNothingKept ? 0 : overlap - t.erase * d_erase;
@@ -200,10 +226,14 @@ class Backward {
  private:
   const float* d_out(const Token& t) const { return d_out_ ? d_out_ + t.at * values : blank_; }
 
-  Mat turned(Mat matrix) const {
-    const Mat result = scratch.take(matrix.cols, matrix.rows);
-    transpose(result, matrix);
-    return result;
+  Decaying turned(Decaying matrix) const {
+    const Mat result = scratch.take(matrix.stored.cols, matrix.stored.rows);
+    transpose(result, matrix.stored);
+    return {result, matrix.factor};
+  }
+
+  static double inner(Decaying a, Decaying b) {
+    return double(a.factor) * b.factor * dot(a.stored.data, b.stored.data, a.stored.size());
   }
 
   const Head& h;
@@ -212,8 +242,8 @@ class Backward {
   const Arrays& d;
   const int keys, values;
   const float *d_out_, *written_, *blank_;
-  float* k_dots_;             // k^T G w for each token
-  std::vector<Mat> anchors_;  // G^T before every kAnchorSpacing-th token, the latest first
+  float* k_dots_;                  // k^T G w for each token
+  std::vector<Decaying> anchors_;  // G^T before every kAnchorSpacing-th token, the latest first
 };
 
 }  // namespace
@@ -232,7 +262,7 @@ void forward_fused(const Head& h, float* out, Mat final, float* written) {
     stream.read(t.resets, t.q, t.eraser);
     combine(w, t.beta, t.v, t.erase, stream.second, values);
     combine(out + t.at * values, t.alpha, stream.first, dot(t.q, t.k, keys), w, values);
-    stream.write({t.alpha, t.k, w});
+    stream.write(t.alpha, t.k, w);
   }
   stream.finish();
 }

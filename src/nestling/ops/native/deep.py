@@ -13,6 +13,7 @@ def _allocate(x: Arguments) -> list[Tensor]:
     q, shape = x["q"], x["change"].shape
     kept = 1 if x["velocity"] is None else 2
     spans = (q.shape[1] - 1) // int(x["span"]) if x["span"] else 0
+    memo_width = (4 if x["self_target"] else 3) * x["w_in"].shape[3] + q.shape[3]
     return [
         q.new_empty(q.shape),
         q.new_empty(shape),
@@ -21,6 +22,7 @@ def _allocate(x: Arguments) -> list[Tensor]:
         q.new_empty(q.shape[:3]),
         q.new_empty(shape[0], dtype=torch.long),
         q.new_empty(*shape[:2], spans, kept, *shape[2:]),
+        q.new_empty((*shape[:2], q.shape[1], memo_width) if x["span"] else 0),
     ]
 
 
@@ -39,8 +41,8 @@ _deep = Kernel(
         *(f"{name}_memory" for name in PROJECTIONS),
     ),
     outputs=("out", "new_change", "new_anchor", "new_velocity"),
-    extras=("surprise", "new_clock", "checkpoints"),
-    saved=("checkpoints",),
+    extras=("surprise", "new_clock", "checkpoints", "memos"),
+    saved=("checkpoints", "memos"),
     shared=("w_in", "w_out", "readout"),
     parts=lambda x: x["q"].shape[0],
     allocate=_allocate,
@@ -76,7 +78,7 @@ def native_deep(
         max(SHORTEST_SPAN, rule.period) if training else 0,
         *(rule.adaptive.index(name) + 1 if name in rule.adaptive else 0 for name in PROJECTIONS),
     )
-    out, change, anchor, velocity, surprise, clock, _ = _deep(
+    out, change, anchor, velocity, surprise, clock, *_ = _deep(
         *inputs, state.clock, mask, reset, *(float(option) for option in options)
     )
     state = DeepState(narrow(change), narrow(anchor), None if state.velocity is None else narrow(velocity), clock)

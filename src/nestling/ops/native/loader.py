@@ -1,4 +1,4 @@
-"""Finds the kernels for this CPU. Each instruction set is its own extension module, so no code is shared between them."""
+"""Finds the kernels for this CPU. Each instruction set is a module of its own, so the linker cannot mix their code."""
 
 import os
 import warnings
