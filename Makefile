@@ -12,7 +12,7 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # The kernels under sanitizers, on NEON and on emulated AVX-512. See docs/layout.md for the packages that this needs.
 test-builds: $(INSTALLED)

@@ -180,13 +180,16 @@ def test_float64_keeps_its_precision(case, backend):
 
 
 @pytest.mark.parametrize("bias", [-30.0, 30.0])
-def test_saturated_gates_equal_the_token_loop(case, layer, bias):
-    """Biases hold the gates' working points, so these are both extremes of decay."""
+@pytest.mark.parametrize(
+    ("gates", "length"), [(("decay", "momentum"), 35), (("decay", "momentum", "rate"), 20)], ids=str
+)
+def test_saturated_gates_equal_the_token_loop(case, layer, bias, gates, length):
+    """At full rate and with no decay Hope amplifies rounding at every token, so that stream is the shorter one."""
     with torch.no_grad():
         for name, parameter in layer.named_parameters():
-            if "bias" in name:
+            if name.removesuffix(".bias") in gates:
                 parameter.fill_(bias)
-    assert_equals_oracle(case, layer, noise(1, 35), [35])
+    assert_equals_oracle(case, layer, noise(1, length), [length])
 
 
 # 2. Causal

@@ -152,8 +152,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "valid_every": 300,
         "save_every": 100,
     },
-    "125m": _large(_shape(768, 12, 12), lr=6e-4, tokens=2.5e9),
-    "340m": _large(_shape(1024, 21, 16), lr=4e-4, tokens=10e9),
-    "760m": _large(_shape(1536, 22, 24), lr=4e-4, tokens=30e9),
-    "1.3b": _large(_shape(2048, 22, 32), lr=4e-4, tokens=100e9),
+    "125m": _large(_shape(768, 13, 12), lr=6e-4, tokens=2.5e9),
+    "340m": _large(_shape(1024, 23, 16), lr=4e-4, tokens=10e9),
+    "760m": _large(_shape(1536, 24, 24), lr=4e-4, tokens=30e9),
+    "1.3b": _large(_shape(2048, 24, 32), lr=4e-4, tokens=100e9),
 }

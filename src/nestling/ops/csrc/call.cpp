@@ -107,7 +107,8 @@ void Call::parallel(Index tasks, double operations, const std::function<void(Ind
     Team::serve(&team);
   } else if (openmp_entry) {
     // Always the full count: a smaller team would make the runtime end threads that torch needs again.
-    reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(openmp_entry)(Team::serve, &team, threads, 0);
+    reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(openmp_entry)(Team::serve, &team, threads,
+                                                                                         0);
   } else {
     team.run_on_own_threads(std::min<Index>(threads, tasks));
   }

@@ -96,9 +96,9 @@ void conv(const Call& call) {
 void conv_backward(const Call& call) {
   const Problem p(call);
   float *d_out = call.optional_floats("d_out", p.x_shape()), *d_x = call.floats("d_x", p.x_shape());
-  float *d_new_state = call.optional_floats("d_new_state", p.state_shape());
-  float *d_state = call.floats("d_state", p.state_shape());
-  float *d_weights = call.floats("d_weight", {p.batch, p.taps, p.heads, p.dim});
+  float* d_new_state = call.optional_floats("d_new_state", p.state_shape());
+  float* d_state = call.floats("d_state", p.state_shape());
+  float* d_weights = call.floats("d_weight", {p.batch, p.taps, p.heads, p.dim});
   call.parallel(p.batch * p.groups, 2 * p.operations(), [&](Index task, Scratch& scratch) {
     const Part part(p, task);
     const Index size = part.size;

@@ -3,149 +3,26 @@
 #include <array>
 #include <utility>
 
-#include "call.h"
-#include "deep_piece.h"
+#include "deep_problem.h"
 #include "prefetch.h"
 
 namespace nestling {
 namespace {
 
-constexpr int kMaxPiece = 32;  // Work inside a piece grows with its square, so longer chunks are cut.
-
-// One head's state, [M,P] each, or the whole batch's. The velocity may be null.
-struct State {
-  float *change, *anchor, *velocity;
-
-  State at(Index start) const { return {offset(change, start), offset(anchor, start), offset(velocity, start)}; }
-};
-
-// The inputs, or their gradients.
-struct Arrays {
-  float *q, *k, *v, *rate, *decay, *momentum, *w_in, *w_out, *readout;
-  State state;
-};
-
-struct Problem : Sequences {
-  int dim, hidden;
-  Index chunk_size, period, span, checkpoint_count;
-  Rule rule;
-  Arrays in;
-  const int64_t* clock;
-  float *checkpoints, *memos;
-
-  explicit Problem(const Call& call)
-      : Sequences(call, "q"),
-        dim(call.features("q", 3)),
-        hidden(call.features("w_in", 3)),
-        chunk_size(Index(call.option("chunk_size"))),
-        period(Index(call.option("period"))),
-        span(Index(call.option("span"))),
-        checkpoint_count(span > 0 ? (length - 1) / span : 0),
-        rule(read_rule(call)),
-        in(arrays(call, "", {})),
-        clock(call.integers("clock", {batch})) {
-    if (chunk_size < 1 || period < 1 || period % chunk_size) throw std::invalid_argument("bad chunk lengths");
-    checkpoints = call.floats("checkpoints", {batch, heads, checkpoint_count, saved_parts(), rule.memories, flat()});
-    memos = span > 0 ? call.floats("memos", {batch, heads, length, memo_width()}) : nullptr;
-  }
-
-  Index flat() const { return 2 * Index(dim) * hidden; }
-  Index state_size() const { return rule.memories * flat(); }
-  Index saved_parts() const { return in.momentum ? 2 : 1; }
-  int memo_width() const { return (rule.self_target ? 4 : 3) * hidden + dim; }
-  Shape vectors() const { return {batch, length, heads, dim}; }
-  Shape scalars() const { return {batch, length, heads}; }
-  Shape state_shape() const { return {batch, heads, rule.memories, flat()}; }
-  double operations() const { return 16.0 * batch * length * heads * state_size(); }
-
-  static Rule read_rule(const Call& call) {
-    Rule rule{call.option("erase") != 0, call.option("self_target") != 0, call.option("read_each_token") != 0,
-              float(call.option("max_rate")), int(call.size("w_in", 1)), {}};
-    const char* names[kProjections] = {"q_memory", "k_memory", "v_memory", "rate_memory", "decay_memory"};
-    for (int j = 0; j < kProjections; ++j) {
-      const int m = rule.memory_of[j] = int(call.option(names[j]));
-      if (m < 0 || m >= rule.memories || rule.memories > kMaxMemories || (m && j >= kRate && !call.has("readout"))) {
-        throw std::invalid_argument("the weights do not fit the adaptive projections");
-      }
-    }
-    return rule;
-  }
-
-  // The weights' shapes start with `rows`.
-  Arrays arrays(const Call& call, const std::string& prefix, const Shape& rows) const {
-    auto weights = [&](const char* name, const Shape& tail) {
-      Shape shape = rows;
-      shape.insert(shape.end(), tail.begin(), tail.end());
-      return call.floats(prefix + name, shape);
-    };
-    return {call.floats(prefix + "q", vectors()),
-            call.floats(prefix + "k", vectors()),
-            call.floats(prefix + "v", vectors()),
-            call.floats(prefix + "rate", scalars()),
-            call.floats(prefix + "decay", scalars()),
-            call.has("momentum") ? call.floats(prefix + "momentum", scalars()) : nullptr,
-            weights("w_in", {heads, rule.memories, dim, hidden}),
-            weights("w_out", {heads, rule.memories, hidden, dim}),
-            call.has("readout") ? weights("readout", {heads, 2, dim}) : nullptr,
-            state(call, prefix)};
-  }
-
-  State state(const Call& call, const std::string& prefix) const {
-    return {call.floats(prefix + "change", state_shape()), call.floats(prefix + "anchor", state_shape()),
-            call.has("momentum") ? call.floats(prefix + "velocity", state_shape()) : nullptr};
-  }
-
-  Weights memory(float* flat_memories, int m) const { return Weights::at(offset(flat_memories, m * flat()), dim, hidden); }
-
-  Weights trained(const Arrays& arrays, Index head, int m) const {
-    const Index at = (head * rule.memories + m) * dim * hidden;
-    return {{arrays.w_in + at, dim, hidden}, {arrays.w_out + at, hidden, dim}};
-  }
-};
-
-// How a row's real tokens fall into pieces and spans.
-struct Plan {
-  static constexpr Index kEarlierCall = -1;
-
-  struct Cut {
-    Index first;  // Index into `times`
-    int tokens;
-    bool resets;
-    Index openers[2];  // The cuts that opened the current chunk of the main memory, and of the others
-  };
-
-  std::vector<Index> times;
-  std::vector<Cut> cuts;
-  std::vector<Index> spans{0};  // Each span's first cut. Later spans open every chunk, so they need no saved anchor.
-  Index clock;
-
-  Plan(const Problem& p, Index row) : clock((p.clock[row] % p.period + p.period) % p.period) {
-    for (Index t = 0; t < p.length; ++t) {
-      if (!p.is_real(row, t)) continue;
-      if (p.resets(row, t)) clock = 0;
-      const bool opens = clock % p.chunk_size == 0;
-      if (opens || cuts.empty() || cuts.back().tokens == kMaxPiece) {
-        const Index cut = size(), first = Index(times.size());
-        if (clock == 0 && p.span > 0 && cut > 0 && first - cuts[spans.back()].first >= p.span) spans.push_back(cut);
-        cuts.push_back({first, 0, p.resets(row, t), {opens ? cut : opener(cut - 1, 0), clock ? opener(cut - 1, 1) : cut}});
-      }
-      times.push_back(t), ++cuts.back().tokens;
-      clock = (clock + 1) % p.period;
-    }
-  }
-
-  Index size() const { return Index(cuts.size()); }
-  Index opener(Index cut, int memory) const { return cut < 0 ? kEarlierCall : cuts[cut].openers[memory > 0]; }
-
-  // The cut whose starting change becomes a memory's final anchor.
-  Index last_opener(int memory) const { return opener(size() - 1, memory); }
-};
+using namespace neural;
 
 class Head {
  public:
   Head(const Problem& problem, Scratch& scratch, Index row, Index head, bool memos_filled)
-      : p(problem), memos_filled_(memos_filled), scratch_(scratch), row_(row), head_(head), index_(row * p.heads + head), plan_(p, row),
-        given_(p.in.state.at(index_ * p.state_size())), anchored_(scratch.take(p.state_size())) {
+      : p(problem),
+        memos_filled_(memos_filled),
+        scratch_(scratch),
+        row_(row),
+        head_(head),
+        index_(row * p.heads + head),
+        plan_(p, row),
+        given_(p.in.state.at(index_ * p.state_size())),
+        anchored_(scratch.take(p.state_size())) {
     std::fill_n(anchored_at_, kMaxMemories, plan_.size());
   }
 
@@ -166,7 +43,8 @@ class Head {
       float* losses = scratch_.take(reading.rows);
       prefetch(i + 1, {out});
       piece(i, [&](Index) { return now; }).forward(matrices(next).data(), reading, losses);
-      each_token(i, [&](int t, Index token) { copy(out + token * p.dim, reading[t], p.dim), surprise[token] = losses[t]; });
+      each_token(
+          i, [&](int t, Index token) { copy(out + token * p.dim, reading[t], p.dim), surprise[token] = losses[t]; });
     }
     if (plan_.cuts.empty()) copy_matrices(next, given_);
     for (int m = 0; m < p.rule.memories; ++m) {
@@ -277,7 +155,8 @@ class Head {
   AllMatrices matrices(const Arrays& weights, Index head, State state) const {
     AllMatrices all;
     for (int m = 0; m < p.rule.memories; ++m) {
-      all[m] = {p.trained(weights, head, m), p.memory(state.anchor, m), p.memory(state.change, m), p.memory(state.velocity, m)};
+      all[m] = {p.trained(weights, head, m), p.memory(state.anchor, m), p.memory(state.change, m),
+                p.memory(state.velocity, m)};
     }
     return all;
   }
@@ -298,7 +177,9 @@ class Head {
     }
     const Tokens tokens = Tokens::take(scratch_, plan_.cuts[cut].tokens, p.dim, p.in.momentum != nullptr);
     pair_up(cut, tokens, p.in, transfer);
-    return {scratch_, p.rule, tokens, offset(p.in.readout, head_ * 2 * p.dim), memories_.data(), {memo(cut), memos_filled_}};
+    return {scratch_,         p.rule,
+            tokens,           offset(p.in.readout, head_ * 2 * p.dim),
+            memories_.data(), {memo(cut), memos_filled_}};
   }
 
   // The state at each cut of a span.
@@ -319,7 +200,8 @@ class Head {
   AllMatrices start_gradients(const Arrays& d, State d_state, State d_final) const {
     copy_matrices(d_state, d_final);
     std::fill_n(d_state.anchor, p.state_size(), 0.f);
-    for (float* weights : {d.w_in, d.w_out}) std::fill_n(weights + index_ * p.state_size() / 2, p.state_size() / 2, 0.f);
+    for (float* weights : {d.w_in, d.w_out})
+      std::fill_n(weights + index_ * p.state_size() / 2, p.state_size() / 2, 0.f);
     if (d.readout) std::fill_n(d.readout + index_ * 2 * p.dim, 2 * p.dim, 0.f);
     return matrices(d, index_, d_state);
   }

@@ -33,9 +33,9 @@ enum StreamKind { kDecaying, kSummed, kStreamKinds };
 
 // All that the memories need of the gates, or the gradient of it.
 struct Coefficients {
-  float* strength = nullptr;     // [tokens]: -(1 - mu) eta, the factor on each token's error
-  Table kept[kStreamKinds];      // How each stream enters the change
-  Table erasing[kStreamKinds];   // -eta times the row of `kept` before each token
+  float* strength = nullptr;    // [tokens]: -(1 - mu) eta, the factor on each token's error
+  Table kept[kStreamKinds];     // How each stream enters the change
+  Table erasing[kStreamKinds];  // -eta times the row of `kept` before each token
   Table velocity;
 
   Coefficients(Scratch& scratch, int tokens, bool erase, bool momentum) : strength(scratch.zeros(tokens)) {

@@ -47,7 +47,7 @@ class Probe {
       multiply(out, scaled(scratch, s), layer.start[s], out);
       if (!overlap_ || !layer.values[s]) continue;
       const Mat weights = weighted(scratch, s);
-      solves_ && s == kDecaying ? substitute(out, weights) : multiply(out, weights, layer.values[s], out);
+      solves_&& s == kDecaying ? substitute(out, weights) : multiply(out, weights, layer.values[s], out);
     }
   }
 
@@ -105,7 +105,8 @@ class Layer {
 
   // Adds to `out` what the change holds for x after each token's write.
   void read(Scratch& scratch, const Coefficients& gates, Mat out, Mat x) {
-    read_.forward(scratch, out, x, overlap(scratch, x, streams_.z), streams_, after_writes(gates).tables, gates.streams());
+    read_.forward(scratch, out, x, overlap(scratch, x, streams_.z), streams_, after_writes(gates).tables,
+                  gates.streams());
   }
 
   // The matrices after the last token. They may be the ones given to `write`.
@@ -116,7 +117,8 @@ class Layer {
     const Term kept(streams_.start[kDecaying], gates.kept[kDecaying].start[n]);
     multiply_tn(change, streams_.z, left_in_change(scratch, gates), kept, carried);
     if (!velocity) return;
-    multiply_tn(velocity, streams_.z, left_in_velocity(scratch, gates), {streams_.start[kSummed], gates.velocity.start[n]});
+    multiply_tn(velocity, streams_.z, left_in_velocity(scratch, gates),
+                {streams_.start[kSummed], gates.velocity.start[n]});
   }
 
   // The backward pass runs these three in turn, adding to d_z, d_x and d_gates. It turns d_change and d_velocity from
@@ -138,7 +140,8 @@ class Layer {
       add_multiply_nt(scratch, d_z, left_in_velocity(scratch, gates), d_velocity);
       scale_rows_backward(d_left, gates.velocity.writes[n], streams_.values[kSummed], d_gates.velocity.writes[n], d_x);
     }
-    d_velocity ? carry_back<true>(gates, d_gates, d_change, d_velocity) : carry_back<false>(gates, d_gates, d_change, {});
+    d_velocity ? carry_back<true>(gates, d_gates, d_change, d_velocity)
+               : carry_back<false>(gates, d_gates, d_change, {});
     return d;
   }
 
@@ -174,7 +177,8 @@ class Layer {
     const int n = streams_.z.rows;
     const float *change = streams_.start[kDecaying].data, *velocity = streams_.start[kSummed].data;
     const Vec kept = gates.kept[kDecaying].start[n];
-    const Vec summed = Momentum ? gates.kept[kSummed].start[n] : 0.f, carried = Momentum ? gates.velocity.start[n] : 0.f;
+    const Vec summed = Momentum ? gates.kept[kSummed].start[n] : 0.f,
+              carried = Momentum ? gates.velocity.start[n] : 0.f;
     Vec d_kept = 0.f, d_summed = 0.f, d_carried = 0.f;
     for (Index j = 0, size = d_change.size(); j < size; j += 2 * kLanes) {  // Pairs shorten the chains of additions.
       const Index i = j + kLanes;
@@ -182,9 +186,11 @@ class Layer {
       d_kept = d_kept + fma(d0, load(change + j), d1 * load(change + i));
       store(d_change.data + j, d0 * kept), store(d_change.data + i, d1 * kept);
       if constexpr (Momentum) {
-        const Vec s0 = load(velocity + j), s1 = load(velocity + i), e0 = load(d_velocity.data + j), e1 = load(d_velocity.data + i);
+        const Vec s0 = load(velocity + j), s1 = load(velocity + i), e0 = load(d_velocity.data + j),
+                  e1 = load(d_velocity.data + i);
         d_summed = d_summed + fma(d0, s0, d1 * s1), d_carried = d_carried + fma(e0, s0, e1 * s1);
-        store(d_velocity.data + j, fma(e0, carried, d0 * summed)), store(d_velocity.data + i, fma(e1, carried, d1 * summed));
+        store(d_velocity.data + j, fma(e0, carried, d0 * summed)),
+            store(d_velocity.data + i, fma(e1, carried, d1 * summed));
       }
     }
     d_gates.kept[kDecaying].start[n] += sum(d_kept);
@@ -196,7 +202,8 @@ class Layer {
     const int n = streams_.z.rows, last = gates.streams() - 1;
     const Mat left = scratch.like(streams_.values[last]);
     scale_rows(left, gates.kept[last].writes[n], streams_.values[last]);
-    if (last == kSummed && gates.erases()) add_scaled_rows(left, gates.kept[kDecaying].writes[n], streams_.values[kDecaying]);
+    if (last == kSummed && gates.erases())
+      add_scaled_rows(left, gates.kept[kDecaying].writes[n], streams_.values[kDecaying]);
     return left;
   }
 

@@ -26,7 +26,11 @@ class Learner {
  public:
   // Works out the writes.
   Learner(Scratch& scratch, Memo given, const Lesson& lesson, const Matrices& m, bool self_target)
-      : scratch(scratch), memo(given), lesson(lesson), gates(lesson.gates), m(m),
+      : scratch(scratch),
+        memo(given),
+        lesson(lesson),
+        gates(lesson.gates),
+        m(m),
         errors_(scratch, memo, lesson.kv, m.anchored, self_target, gates.strength),
         hidden_overlap_(erasing_overlap(scratch, gates, errors_.z_out)) {
     in_.write(scratch, gates, lesson.k(), lesson.key_overlap, errors_.x_in, m.change.in, m.velocity.in);

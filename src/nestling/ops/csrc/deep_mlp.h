@@ -42,7 +42,9 @@ struct Mlp {
     activate(scratch);
   }
 
-  void first_layer(Scratch& scratch, Memo& memo, Mat input, Weights w) { first_layer(scratch, memo, input, w, [](Mat) {}); }
+  void first_layer(Scratch& scratch, Memo& memo, Mat input, Weights w) {
+    first_layer(scratch, memo, input, w, [](Mat) {});
+  }
 
   void activate(Scratch& scratch) {
     s = scratch.like(p), a = scratch.like(p);
@@ -72,9 +74,8 @@ struct Mlp {
   // Multiplies the leading rows by SiLU'(p).
   void times_slope(Mat out, Mat rows) const {
     const float *activations = a.data, *gates = s.data;
-    fill(out.data, rows.size(), [=](Index j) {
-      return load(rows.data + j) * silu_slope(load(activations + j), load(gates + j));
-    });
+    fill(out.data, rows.size(),
+         [=](Index j) { return load(rows.data + j) * silu_slope(load(activations + j), load(gates + j)); });
   }
 
   void first_layer_backward(Scratch& scratch, Mat d_p, Mat d_x, Weights d_weights) const {
@@ -134,7 +135,8 @@ class Errors {
     const Mat a = mlp_.a.slice(0, n), hidden_error = scratch.like(a);
     net_ = self_target ? scratch.like(a) : a;
     if (self_target) combine(net_.data, 1.f, a.data, -1.f, mlp_.a[n], a.size());
-    residual_ = memo.matrix(scratch, n, kv.cols, [&](Mat r) { multiply(r, net_, weights.out, kv, {kv.slice(n, n), -1.f}); });
+    residual_ =
+        memo.matrix(scratch, n, kv.cols, [&](Mat r) { multiply(r, net_, weights.out, kv, {kv.slice(n, n), -1.f}); });
     propagated_ = memo.matrix(scratch, n, a.cols, [&](Mat h) { multiply_nt(scratch, h, residual_, weights.out); });
     mlp_.times_slope(hidden_error, propagated_);
     activation_clip_.measure(scratch, a);

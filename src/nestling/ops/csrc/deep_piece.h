@@ -38,13 +38,18 @@ struct Tokens {
 class Piece {
  public:
   // `readout` is [2,D]. The memo is the main memory's: the others are cheaper to work out than to fetch.
-  Piece(Scratch& scratch, const Rule& rule, const Tokens& inputs, float* readout, const Matrices* memories,
-        Memo memo)
-      : scratch(scratch), rule(rule), readout(readout), memories(memories), memo(memo),
-        tokens_(rule.memories > 1 ? project(inputs) : inputs), gates_(scratch, inputs.q.rows, squash(), rule.erase),
+  Piece(Scratch& scratch, const Rule& rule, const Tokens& inputs, float* readout, const Matrices* memories, Memo memo)
+      : scratch(scratch),
+        rule(rule),
+        readout(readout),
+        memories(memories),
+        memo(memo),
+        tokens_(rule.memories > 1 ? project(inputs) : inputs),
+        gates_(scratch, inputs.q.rows, squash(), rule.erase),
         lesson_{gates_.tables, tokens_.q, tokens_.kv, erasing_overlap(scratch, gates_.tables, tokens_.k())} {}
 
-  // Each memory's new change and velocity go to `next`, which may be where they came from. An empty `out` skips reading.
+  // Each memory's new change and velocity go to `next`, which may be where they came from. An empty `out` skips
+  // reading.
   void forward(const Matrices* next, Mat out, float* surprise) const {
     for (int m = 0; m < rule.memories; ++m) {
       Scratch::Scope scope(scratch);
@@ -81,7 +86,8 @@ class Piece {
   Learner learn(int m) const { return {scratch, m ? Memo{} : memo, lesson_, memories[m], m > 0 || rule.self_target}; }
 
   GateValues squash() const {
-    const GateValues &logits = tokens_.logits, values = GateValues::take(scratch, tokens_.q.rows, logits.momentum != nullptr);
+    const GateValues &logits = tokens_.logits,
+                     values = GateValues::take(scratch, tokens_.q.rows, logits.momentum != nullptr);
     for (int t = 0; t < tokens_.q.rows; ++t) {
       values.rate[t] = rule.max_rate * sigmoid(logits.rate[t]), values.decay[t] = sigmoid(logits.decay[t]);
       if (logits.momentum) values.momentum[t] = sigmoid(logits.momentum[t]);
@@ -100,7 +106,8 @@ class Piece {
 
   // The adaptive projections (83). Logits change in place.
   Tokens project(const Tokens& inputs) {
-    const Tokens tokens{rule.memory_of[kQuery] ? scratch.like(inputs.q) : inputs.q, scratch.like(inputs.kv), inputs.logits};
+    const Tokens tokens{rule.memory_of[kQuery] ? scratch.like(inputs.q) : inputs.q, scratch.like(inputs.kv),
+                        inputs.logits};
     copy(tokens.kv.data, inputs.kv.data, inputs.kv.size());
     for (int j = 0; j < kProjections; ++j) {
       if (!rule.memory_of[j]) continue;
@@ -123,7 +130,8 @@ class Piece {
     const Mlp& mlp = projections_[j];
     const Mat w = direction(readout, j), folded = scratch.take(1, mlp.a.cols);
     multiply_nt(scratch, folded, w, mlp.weights.out);
-    for (int t = 0; t < mlp.x.rows; ++t) logits[t] += dot(mlp.x[t], w.data, w.cols) + dot(mlp.a[t], folded.data, folded.cols);
+    for (int t = 0; t < mlp.x.rows; ++t)
+      logits[t] += dot(mlp.x[t], w.data, w.cols) + dot(mlp.a[t], folded.data, folded.cols);
     return folded;
   }
 

@@ -29,7 +29,8 @@ void run(const std::string& kernel, const std::map<std::string, PythonArray>& ar
          std::map<std::string, double> options, int threads, uintptr_t openmp_entry) {
   Call call{{}, std::move(options), threads, openmp_entry};
   for (const auto& [name, array] : arrays) {
-    call.arrays[name] = {array.data(), type_of(name, array), Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
+    call.arrays[name] = {array.data(), type_of(name, array),
+                         Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
   }
   nb::gil_scoped_release release;
   call.run(kernel);

@@ -164,11 +164,12 @@ void cross_entropy_backward(const Call& call) {
   rows.each(call, [&](Index row) {
     float* d = d_logits + row * rows.width;
     if (labels[row] == kIgnoredLabel) return void(std::fill_n(d, rows.width, 0.f));
-    each_vector(logits + row * rows.width, rows.width, [d, total = log_total[row], factor = d_loss[row]](Index j, Vec x, int count) {
-      float lanes[kLanes];
-      store(count == kLanes ? d + j : lanes, exp(x - total) * factor);
-      if (count < kLanes) std::copy_n(lanes, count, d + j);
-    });
+    each_vector(logits + row * rows.width, rows.width,
+                [d, total = log_total[row], factor = d_loss[row]](Index j, Vec x, int count) {
+                  float lanes[kLanes];
+                  store(count == kLanes ? d + j : lanes, exp(x - total) * factor);
+                  if (count < kLanes) std::copy_n(lanes, count, d + j);
+                });
     d[labels[row]] -= d_loss[row];
   });
 }

@@ -34,7 +34,7 @@ class Prefetcher {
 
  private:
   static constexpr size_t kRows = 512;
-  static constexpr Index kMultiplicationsPerFloat = 40;
+  static constexpr Index kMultiplicationsPerFloat = 70;
 
   struct Row {
     const float* data;

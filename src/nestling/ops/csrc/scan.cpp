@@ -43,7 +43,8 @@ void scan_backward(const Call& call) {
     const Head h = head_of(p, task, scratch);
     const Mat d_state = p.state(d.state, h.row, h.head);
     copy_or_zero(d_state.data, offset(d_final, p.state_at(h.row, h.head)), d_state.size());
-    if (!h.times.empty()) written ? backward_fused(h, d, d_out, d_state, written) : backward_general(h, d, d_out, d_state);
+    if (!h.times.empty())
+      written ? backward_fused(h, d, d_out, d_state, written) : backward_general(h, d, d_out, d_state);
     for (float* array : {d.k, d.a, d.b}) p.clear_padding(array, p.key_dim, h.row, h.head);
     p.clear_padding(d.q, p.query_dim(), h.row, h.head);
     p.clear_padding(d.v, p.value_dim, h.row, h.head);

@@ -87,7 +87,8 @@ void sweep_gradient(Decaying state, Write first, Write second, const float* k, c
         const int at = j * kLanes;
         const Vec value = fma(x2, load(y2 + at), fma(x1, load(y1 + at), load(row + at)));
         store(row + at, value);
-        totals[j] = fma(key, value, totals[j]), across = fma(j < kHeld ? held[j % kHeld] : load(values + at), value, across);
+        totals[j] = fma(key, value, totals[j]),
+        across = fma(j < kHeld ? held[j % kHeld] : load(values + at), value, across);
       }
       store(d_k + i * kLanes, across);
     }
@@ -121,8 +122,12 @@ class Stream {
   float *const first, *const second;
 
   Stream(const Head& h, Mat start)
-      : state{start}, first(h.scratch.take(start.cols)), second(h.scratch.zeros(start.cols)),
-        erases_(h.p.in.a || h.p.in.beta), waiting_(h.scratch, start), nothing_(h.scratch, start) {}
+      : state{start},
+        first(h.scratch.take(start.cols)),
+        second(h.scratch.zeros(start.cols)),
+        erases_(h.p.in.a || h.p.in.beta),
+        waiting_(h.scratch, start),
+        nothing_(h.scratch, start) {}
 
   // Fills `first` and, if the rule erases, `second` with readings of the state before a token.
   void read(bool resets, const float* first_reader, const float* second_reader) {
@@ -137,7 +142,8 @@ class Stream {
 
   void finish() {
     for (int i = 0; i < state.stored.rows; ++i) {
-      combine(state.stored[i], state.factor, state.stored[i], state.factor * waiting_.x[i], waiting_.y, state.stored.cols);
+      combine(state.stored[i], state.factor, state.stored[i], state.factor * waiting_.x[i], waiting_.y,
+              state.stored.cols);
     }
   }
 
@@ -154,12 +160,20 @@ void fetch(const Head& h, Index i, int width, std::initializer_list<const float*
   }
 }
 
-// Write G for the gradient of the state after a token, without that token's own read.
+// G is the gradient of the state after a token, without that token's own read.
 class Backward {
  public:
   Backward(const Head& head, const Arrays& d, const float* d_out, const float* written)
-      : h(head), p(head.p), scratch(head.scratch), d(d), keys(p.key_dim), values(p.value_dim), d_out_(d_out),
-        written_(written), blank_(scratch.zeros(std::max(keys, values))), k_dots_(scratch.take(Index(h.times.size()))) {}
+      : h(head),
+        p(head.p),
+        scratch(head.scratch),
+        d(d),
+        keys(p.key_dim),
+        values(p.value_dim),
+        d_out_(d_out),
+        written_(written),
+        blank_(scratch.zeros(std::max(keys, values))),
+        k_dots_(scratch.take(Index(h.times.size()))) {}
 
   // Takes G back to the initial state. Leaves the gradient of w in d.v, and that of k as the write's key in d.k.
   void sweep_back(Mat d_state) {

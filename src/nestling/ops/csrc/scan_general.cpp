@@ -40,7 +40,8 @@ void sweep(Mat out, const float* keep, Mat in, const float* x, const float* y, c
 template <bool Decays>
 void add_outer(Mat out, const float* keep, Mat in, const float* x, const float* y, const float* reader = nullptr,
                float* reading = nullptr) {
-  reader ? sweep<Decays, true>(out, keep, in, x, y, reader, reading) : sweep<Decays, false>(out, keep, in, x, y, {}, {});
+  reader ? sweep<Decays, true>(out, keep, in, x, y, reader, reading)
+         : sweep<Decays, false>(out, keep, in, x, y, {}, {});
 }
 
 // One token's write, with what its backward pass needs.

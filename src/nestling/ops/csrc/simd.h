@@ -100,7 +100,9 @@ NESTLING_INLINE __m256 fold(Vec a) {
   return _mm256_add_ps(_mm512_castps512_ps256(a.v), _mm256_castpd_ps(upper));
 }
 NESTLING_INLINE float sum(Vec a) { return sum_lanes(fold(a)); }
-NESTLING_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* out) { sum4_lanes(fold(a), fold(b), fold(c), fold(d), out); }
+NESTLING_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* out) {
+  sum4_lanes(fold(a), fold(b), fold(c), fold(d), out);
+}
 
 #elif defined(__AVX2__)
 

@@ -12,6 +12,8 @@ from nestling.ops.native import loader, threads
 
 Arguments = dict[str, Any]
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, float, type(None))
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -44,8 +46,8 @@ class Kernel:
     def register(self) -> Callable[..., Any]:
         """Define the operator `nestling::name(*inputs, *flags, *options)`."""
         tensors, results = self.inputs + self.flags, self.outputs + self.extras
-        forward = self._define(self.name, tensors, results, self.allocate)
-        backward = self._define(
+        forward, run = self._define(self.name, tensors, results, self.allocate)
+        backward, _ = self._define(
             f"{self.name}_backward",
             tensors + self.saved + _gradient_names(self.outputs),
             _gradient_names(self.inputs),
@@ -69,7 +71,8 @@ class Kernel:
 
         forward.register_autograd(differentiate, setup_context=save)
         backward.register_autograd(_refuse_double_backward)
-        return getattr(torch.ops.nestling, self.name).default
+        operator = getattr(torch.ops.nestling, self.name).default
+        return lambda *values: (run if _nothing_records(values) else operator)(*values)
 
     def _allocate_gradients(self, arguments: Arguments) -> list[Tensor]:
         like = arguments[self.inputs[0]]
@@ -85,7 +88,8 @@ class Kernel:
         tensors: tuple[str, ...],
         results: tuple[str, ...],
         allocate: Callable[[Arguments], Sequence[Tensor]],
-    ) -> Any:
+    ) -> tuple[Any, Callable[..., Any]]:
+        """The operator, and the bare function behind it."""
         parameters = [f"Tensor? {tensor}" for tensor in tensors] + [f"float {option}" for option in self.options]
         schema = f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(results))})"
 
@@ -103,7 +107,7 @@ class Kernel:
 
         operator = torch.library.custom_op(f"nestling::{name}", run, mutates_args=(), device_types="cpu", schema=schema)
         operator.register_fake(empty_results)
-        return operator
+        return operator, run
 
 
 def padded(x: Tensor, *axes: int) -> Tensor:
@@ -112,6 +116,14 @@ def padded(x: Tensor, *axes: int) -> Tensor:
     for axis in axes:
         widths[-2 * axis - 1] = -x.shape[axis] % loader.lanes()
     return F.pad(x, widths) if any(widths) else x
+
+
+def _nothing_records(values: Sequence[Any]) -> bool:
+    """Whether a call may skip torch's dispatcher, which costs more than the kernel does when decoding one token."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
+        return False
+    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return not is_watched and all(type(value) in _PLAIN_TYPES for value in values)
 
 
 def _gradient_names(names: tuple[str, ...]) -> tuple[str, ...]:
