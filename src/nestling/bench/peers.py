@@ -8,7 +8,7 @@ from nestling.bench import workloads
 from nestling.bench.spec import Workload
 
 INSTALL = {
-    "titans-pytorch": "pip install 'nestling[bench]'",
+    "titans-pytorch": "pip install '.[bench]'",
     # It pins a huggingface-hub that transformers 5 refuses, and the layer that we time needs only torch.
     "nested-learning": "pip install --no-deps nested-learning==0.2.0",
 }

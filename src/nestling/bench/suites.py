@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from nestling import memory, ops
 from nestling.bench import model_workloads, peers, workloads
@@ -14,7 +15,7 @@ QUICK = ("scan", "layers")
 TRAINED_MODEL = {"vocab_size": 4096, "hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 16}
 SMALL_MODEL = {"vocab_size": 4096, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 LEVELS = (256, 1024)
-LAYER = {"dim": 256, "heads": 4}
+LAYER: dict[str, Any] = {"dim": 256, "heads": 4}
 
 _TITANS = ops.DeepRule(max_rate=1 / 16)
 _HOPE = ops.DeepRule(erase=True, self_target=True, adaptive=("k", "v", "rate", "decay"))

@@ -2,11 +2,12 @@
 
 import ctypes
 import platform
+from typing import Any
 
 import torch
 
 # Older torch releases cannot say, and get the plain routes.
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h
 

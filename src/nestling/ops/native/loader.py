@@ -39,9 +39,10 @@ def available() -> bool:
     global _warned
     if kernels is None and not _warned:
         _warned = True
-        warnings.warn(
-            "Nestling was installed without a C++ compiler, so it runs on the slower torch back end", stacklevel=1
+        message = (
+            "Nestling's kernels need a C++ compiler and Python's headers at install; using the slower torch back end"
         )
+        warnings.warn(message, stacklevel=1)
     return kernels is not None
 
 
