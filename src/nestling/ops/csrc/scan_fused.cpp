@@ -47,7 +47,9 @@ void sweep(Decaying state, Write write, const float* const* readers, float* cons
       totals[0][j] = 0.f, totals[Reads - 1][j] = 0.f, strip[j] = load(write.y + col + j * kLanes);
     }
     float* row = state.stored.data + col;
-    for (Index i = 0, rows = state.stored.rows; i < rows; ++i, row += width) {
+    const Index rows = state.stored.rows & -4;  // All of them; this tells the compiler that none is left over.
+    NESTLING_UNROLL_4
+    for (Index i = 0; i < rows; ++i, row += width) {
       const Vec x = write.x[i], weights[2] = {reader[0][i], reader[Reads - 1][i]};
       NESTLING_UNROLL
       for (int j = 0; j < Vectors; ++j) {
@@ -79,7 +81,9 @@ void sweep_gradient(Decaying state, Write first, Write second, const float* k, c
     NESTLING_UNROLL
     for (int j = 0; j < Vectors; ++j) totals[j] = 0.f, held[j % kHeld] = load(values + j % kHeld * kLanes);
     float* row = state.stored.data + col;
-    for (Index i = 0, rows = state.stored.rows; i < rows; ++i, row += width) {
+    const Index rows = state.stored.rows & -4;  // All of them; this tells the compiler that none is left over.
+    NESTLING_UNROLL_4
+    for (Index i = 0; i < rows; ++i, row += width) {
       const Vec x1 = first.x[i], x2 = second.x[i], key = k[i];
       Vec across = col ? load(d_k + i * kLanes) : Vec(0.f);
       NESTLING_UNROLL
@@ -152,12 +156,11 @@ class Stream {
   Write waiting_, nothing_;
 };
 
-void fetch(const Head& h, Index i, int width, std::initializer_list<const float*> arrays) {
+template <class... Pointers>
+NESTLING_INLINE void fetch(const Head& h, Index i, int width, Pointers... arrays) {
   if (i < 0 || i >= Index(h.times.size())) return;
   const Index at = h.p.token(h.row, h.times[i], h.head) * width;
-  for (const float* array : arrays) {
-    if (array) prefetch_row(array + at, width);
-  }
+  ((arrays ? prefetch_row(arrays + at, width) : void()), ...);
 }
 
 // G is the gradient of the state after a token, without that token's own read.
@@ -181,9 +184,9 @@ class Backward {
     Write read(scratch, d_state), erasure(scratch, d_state);  // What the token after this one adds to G
     float* partial = scratch.take(Index(keys) * kLanes);
     for (size_t i = h.times.size(); i-- > 0;) {
-      fetch(h, Index(i) - kLookAhead, keys, {p.in.q, p.in.k, p.in.a, d.k});
-      fetch(h, Index(i) - kLookAhead, values, {written_, d_out_, d.v});
-      fetch(h, Index(i) - kLookAhead, 1, {p.in.g, p.in.beta});
+      fetch(h, Index(i) - kLookAhead, keys, p.in.q, p.in.k, p.in.a, d.k);
+      fetch(h, Index(i) - kLookAhead, values, written_, d_out_, d.v);
+      fetch(h, Index(i) - kLookAhead, 1, p.in.g, p.in.beta);
       const Token t(h, i);
       const float *w = written_ + t.at * values, *d_o = d_out(t);
       float *d_w = d.v + t.at * values, *d_k = d.k + t.at * keys;
@@ -212,9 +215,9 @@ class Backward {
     Stream stream(h, turned({p.state(p.in.state, h.row, h.head)}).stored);
     double overlap = 0;
     for (size_t i = 0; i < h.times.size(); ++i) {
-      fetch(h, i + kLookAhead, keys, {p.in.q, p.in.k, p.in.a, d.q, d.k, d.a});
-      fetch(h, i + kLookAhead, values, {p.in.v, written_, d_out_, d.v});
-      fetch(h, i + kLookAhead, 1, {p.in.g, p.in.beta, d.g, d.beta});
+      fetch(h, i + kLookAhead, keys, p.in.q, p.in.k, p.in.a, d.q, d.k, d.a);
+      fetch(h, i + kLookAhead, values, p.in.v, written_, d_out_, d.v);
+      fetch(h, i + kLookAhead, 1, p.in.g, p.in.beta, d.g, d.beta);
       const Token t(h, i);
       const float *w = written_ + t.at * values, *d_o = d_out(t);
       float* d_w = d.v + t.at * values;
@@ -268,9 +271,9 @@ void forward_fused(const Head& h, float* out, Mat final, float* written) {
   copy(final.data, p.state(p.in.state, h.row, h.head).data, final.size());
   Stream stream(h, final);
   for (size_t i = 0; i < h.times.size(); ++i) {
-    fetch(h, i + kLookAhead, keys, {p.in.q, p.in.k, p.in.a});
-    fetch(h, i + kLookAhead, values, {p.in.v, out, written});
-    fetch(h, i + kLookAhead, 1, {p.in.g, p.in.beta});
+    fetch(h, i + kLookAhead, keys, p.in.q, p.in.k, p.in.a);
+    fetch(h, i + kLookAhead, values, p.in.v, out, written);
+    fetch(h, i + kLookAhead, 1, p.in.g, p.in.beta);
     const Token t(h, i);
     float* w = written + t.at * values;
     stream.read(t.resets, t.q, t.eraser);

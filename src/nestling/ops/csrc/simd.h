@@ -17,9 +17,11 @@
 #if defined(_MSC_VER)
 #define NESTLING_INLINE __forceinline
 #define NESTLING_UNROLL
+#define NESTLING_UNROLL_4
 #else
 #define NESTLING_INLINE inline __attribute__((always_inline))
 #define NESTLING_UNROLL _Pragma("GCC unroll 16")
+#define NESTLING_UNROLL_4 _Pragma("GCC unroll 4")
 #endif
 
 namespace nestling {
