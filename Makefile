@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-builds install
+.PHONY: demo test test-builds test-install install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ test: $(INSTALLED)
 # The kernels under sanitizers, on NEON and on emulated AVX-512. See docs/layout.md for the packages that this needs.
 test-builds: $(INSTALLED)
 	$(BIN)/pytest -q tests/ops/test_oracle.py --build sanitized --build neon --build emulated-avx512
+
+# Installing with no compiler, and running on the oldest transformers. Needs a package index.
+test-install: $(INSTALLED)
+	$(BIN)/pytest -q tests/install -m install
 
 install: $(INSTALLED)
 

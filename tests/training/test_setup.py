@@ -6,6 +6,7 @@ from nestling.errors import InputError
 from nestling.models import NestlingConfig, NestlingForCausalLM
 from nestling.training import Settings, sizing
 from nestling.training.optimizers import Float32Muon, create_optimizers
+from nestling.training.settings import PRESETS
 
 
 @pytest.mark.parametrize(("preset", "size"), [("125m", 125e6), ("340m", 340e6), ("760m", 760e6), ("1.3b", 1.3e9)])
@@ -59,3 +60,16 @@ def test_float32_muon_takes_muons_step_without_its_rounding():
         steps.append(weight.detach() / (0.2 * 24**0.5))
     assert (steps[0] - steps[1]).norm() < 0.1 * steps[0].norm()
     assert [torch.allclose(step, step.bfloat16().float(), rtol=1e-5) for step in steps] == [True, False]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@torch.no_grad()
+def test_every_preset_generates_the_same_with_and_without_its_cache(preset):
+    """With the preset's own head size and levels, but two heads and two layers."""
+    shape = PRESETS[preset]["config"]
+    head_size = shape["hidden_size"] // shape["num_attention_heads"]
+    narrow = {"hidden_size": 2 * head_size, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = NestlingForCausalLM(sizing.model_config(Settings.from_preset(preset, config=narrow), 300)).eval()
+    for length in (15, 16, 17, 65):
+        ids = model.generate(torch.randint(300, (1, length)), max_new_tokens=20)
+        assert torch.equal(model(ids[:, :-1]).logits[:, -20:].argmax(-1), ids[:, -20:])
