@@ -39,11 +39,6 @@ def test_cached_generation_on_the_oldest_transformers(tmp_path):
     run("-m", "pip", "install", "--target", tmp_path, f"transformers=={oldest}")
     version = run("-c", "import transformers; print(transformers.__version__)", PYTHONPATH=str(tmp_path)).stdout
     assert version.startswith(oldest)
-    run(
-        "-m",
-        "pytest",
-        "-q",
-        "tests/models/test_generation.py",
-        "tests/models/test_loading.py",
-        PYTHONPATH=str(tmp_path),
-    )
+    tests = ("tests/models/test_generation.py", "tests/models/test_loading.py")
+    # The newer huggingface_hub announces a pytest plugin that the older one, now in front of it, lacks.
+    run("-m", "pytest", "-q", *tests, PYTHONPATH=str(tmp_path), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
