@@ -36,8 +36,8 @@ def test_without_a_compiler_it_installs_trains_and_says_so_once(tmp_path):
 def test_cached_generation_on_the_oldest_transformers(tmp_path):
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = re.search(r"transformers>=([\d.]+)", " ".join(dependencies))[1]
-    # The extra brings a `kernels` of the same age, in front of the one that the newest transformers installed.
-    run("-m", "pip", "install", "--target", tmp_path, f"transformers[kernels]=={oldest}")
+    # It cannot be imported beside the `kernels` package that the newest transformers brings.
+    run("-m", "pip", "install", "--target", tmp_path, f"transformers=={oldest}", "kernels<0.11")
     version = run("-c", "import transformers; print(transformers.__version__)", PYTHONPATH=str(tmp_path)).stdout
     assert version.startswith(oldest)
     tests = ("tests/models/test_generation.py", "tests/models/test_loading.py")
