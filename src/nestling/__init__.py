@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nestling.models import load
+    from nestling.models.graft import graft
     from nestling.reader import Reader
 
-__all__ = ["Reader", "load"]
+__all__ = ["Reader", "graft", "load"]
 __version__ = "0.1.0"
 
 # Names resolve on first use, so that `nestling --help` does not wait for torch.
-_HOMES = {"Reader": "reader", "load": "models"}
-_PACKAGES = ("bench", "data", "memory", "models", "ops", "reader", "training")
+_HOMES = {"Reader": "reader", "graft": "models.graft", "load": "models"}
+_PACKAGES = ("bench", "data", "evals", "memory", "models", "ops", "reader", "training")
 
 
 def __getattr__(name: str) -> Any:

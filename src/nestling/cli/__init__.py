@@ -9,6 +9,7 @@ import typer
 from nestling import __version__
 from nestling.cli.bench import bench
 from nestling.cli.generate import generate
+from nestling.cli.graft import graft
 from nestling.cli.output import say, warn, warnings_on_stderr
 from nestling.cli.read import read
 from nestling.cli.train import train
@@ -17,7 +18,7 @@ from nestling.errors import InputError
 _UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, read, generate, bench):
+for command in (train, graft, read, generate, bench):
     app.command()(command)
 
 

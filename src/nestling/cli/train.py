@@ -1,6 +1,5 @@
 """`nestling train`."""
 
-import json
 import shlex
 from dataclasses import asdict
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from nestling.cli.options import Assignments, Levels, parse_assignments, parse_levels
 from nestling.cli.output import JsonFlag, print_json, progress_bar, say, warn
 from nestling.cli.process import prepare_process
-from nestling.errors import InputError
 
 
 def train(
@@ -23,10 +22,8 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     preset: Annotated[str | None, Option(help="tiny (the default), small, 125m, 340m, 760m or 1.3b.")] = None,
     mixer: Annotated[str | None, Option(help="hope (the default), titans, gated_delta, attention, ...")] = None,
-    levels: Annotated[str | None, Option(help="Chunk lengths of the continuum levels: 256,1024 or none.")] = None,
-    config: Annotated[
-        list[str] | None, Option("--set", metavar="NAME=VALUE", help="A value of the model's config. Repeatable.")
-    ] = None,
+    levels: Levels = None,
+    config: Assignments = None,
     tokenizer: Annotated[str | None, Option(help="A hub name or folder, instead of training a tokenizer.")] = None,
     vocab_size: Annotated[int | None, Option(help="The size of the tokenizer to train.")] = None,
     steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
@@ -57,7 +54,7 @@ def train(
     Options that are left out come from the preset, or with --resume from the saved run.
     """
     options: dict[str, Any] = {name: value for name, value in context.params.items() if name != "as_json"}
-    options.update(files=files or (), valid=valid or (), levels=_parse_levels(levels), config=_parse_config(config))
+    options.update(files=files or (), valid=valid or (), levels=parse_levels(levels), config=parse_assignments(config))
     prepare_process()
     from nestling import training
 
@@ -75,26 +72,3 @@ def train(
         say(f"Speed: {result.tokens_per_second:,.0f} tokens a second on the {result.backend} back end.")
         say(f"Validation: {result.valid_bits_per_byte:.3f} bits per byte.")
         say(f"The model, its log and its loss plot are in {out}")
-
-
-def _parse_levels(text: str | None) -> tuple[int, ...] | None:
-    if text is None:
-        return None
-    try:
-        return () if text.strip().lower() in ("none", "") else tuple(map(int, text.split(",")))
-    except ValueError:
-        raise InputError(f"--levels must be chunk lengths such as 256,1024, or none; not {text!r}") from None
-
-
-def _parse_config(assignments: list[str] | None) -> dict[str, Any] | None:
-    """Values are JSON where they parse as it, and otherwise strings."""
-    config = {}
-    for assignment in assignments or ():
-        name, equals, value = (part.strip() for part in assignment.partition("="))
-        if not equals:
-            raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
-        try:
-            config[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-        except ValueError:
-            config[name] = value
-    return config or None

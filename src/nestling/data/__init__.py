@@ -2,12 +2,13 @@
 
 from nestling.data.builtin import builtin_files
 from nestling.data.text import Document, check_files, find_files, read_documents
-from nestling.data.tokenizer import encode_pieces, load_tokenizer, start_token_id, train_tokenizer
+from nestling.data.tokenizer import encode, encode_pieces, load_tokenizer, start_token_id, train_tokenizer
 
 __all__ = [
     "Document",
     "builtin_files",
     "check_files",
+    "encode",
     "encode_pieces",
     "find_files",
     "load_tokenizer",

@@ -41,12 +41,12 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenize
     )
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
     """The tokenizer in a folder, or on the Hugging Face hub."""
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # for a broken file, `tokenizers` raises no narrower class
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the tokenizer {name}: {reason}") from error
@@ -58,6 +58,11 @@ def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
         if token is not None:
             return token
     raise InputError(f"the tokenizer {tokenizer.name_or_path} has no bos, eos or cls token to start a document with")
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """`encode_pieces` for a text that is short enough to hold."""
+    return _encode(tokenizer, text)["input_ids"]
 
 
 def encode_pieces(tokenizer: PreTrainedTokenizerBase, pieces: Iterable[str]) -> Iterator[list[int]]:

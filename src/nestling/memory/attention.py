@@ -1,7 +1,7 @@
 """The baselines: softmax attention with rotary positions, over a whole document or over a sliding window."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import torch
@@ -94,9 +94,11 @@ class Attention(Memory):
     def _project(self, x: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Rotated queries and keys, in at least float32, and values: each [B,H,T,K]."""
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, self.head_dim)).unbind(2)
-        angle = rotary_angles(position, self.head_dim, working_dtype(q))[:, :, None]
+        pairs = self.head_dim // 2
+        speeds = [ROTARY_BASE ** (-pair / pairs) for pair in range(pairs)]
+        angle = rotary_angles(position, speeds, working_dtype(q))[:, :, None]
         cos, sin = angle.cos(), angle.sin()
-        return _rotate(q, cos, sin).transpose(1, 2), _rotate(k, cos, sin).transpose(1, 2), v.transpose(1, 2)
+        return rotate(q, cos, sin).transpose(1, 2), rotate(k, cos, sin).transpose(1, 2), v.transpose(1, 2)
 
     def _keep_document(self, keys: Tensor, values: Tensor, end: Tensor, length: Tensor) -> AttentionState:
         """The state made of each row's `length` [B] slots before `end` [B], as far as the window reaches."""
@@ -146,18 +148,17 @@ class WindowAttention(Attention):
         self.window = window
 
 
-def rotary_angles(position: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
-    """The angles [...,K/2] of integer positions [...].
+def rotary_angles(position: Tensor, speeds: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """The angles [...,K/2] of integer positions [...], for K/2 `speeds` in radians a token.
 
     Whole turns are dropped in integers, so any position is as accurate as the first, with no need for float64.
     """
-    pairs = head_dim // 2
-    speeds = [round(_TURN / math.tau * ROTARY_BASE ** (-pair / pairs)) for pair in range(pairs)]
-    steps = position[..., None] % _TURN * position.new_tensor(speeds) % _TURN
+    strides = position.new_tensor([round(_TURN / math.tau * speed) for speed in speeds])
+    steps = position[..., None] % _TURN * strides % _TURN
     return steps.to(dtype) * (math.tau / _TURN)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn channel i with channel i + K/2. The last channel of an odd head stays as it is."""
     pairs = cos.shape[-1]
     a, b, odd = x.to(cos.dtype).split([pairs, pairs, x.shape[-1] % 2], -1)

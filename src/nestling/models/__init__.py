@@ -4,10 +4,25 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nestling.models.cache import NestlingCache
 from nestling.models.config import NestlingConfig
-from nestling.models.loading import fingerprint, load
+from nestling.models.graft import GraftConfig, GraftForCausalLM
+from nestling.models.loading import fingerprint, load, load_model_tokenizer
 from nestling.models.model import NestlingForCausalLM, cache_bytes
+from nestling.models.streaming import StreamingModel
 
 AutoConfig.register(NestlingConfig.model_type, NestlingConfig)
 AutoModelForCausalLM.register(NestlingConfig, NestlingForCausalLM)
+AutoConfig.register(GraftConfig.model_type, GraftConfig)
+AutoModelForCausalLM.register(GraftConfig, GraftForCausalLM)
 
-__all__ = ["NestlingCache", "NestlingConfig", "NestlingForCausalLM", "cache_bytes", "fingerprint", "load"]
+__all__ = [
+    "GraftConfig",
+    "GraftForCausalLM",
+    "NestlingCache",
+    "NestlingConfig",
+    "NestlingForCausalLM",
+    "StreamingModel",
+    "cache_bytes",
+    "fingerprint",
+    "load",
+    "load_model_tokenizer",
+]

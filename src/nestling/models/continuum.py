@@ -13,10 +13,10 @@ from nestling.models.readout import UNSCORED, Readout
 from nestling.ops.backends import no_autocast, working_dtype
 
 Stack = Callable[
-    [Tensor, list[State], Tensor | None, Tensor | None, Mapping[Place, Tap]],
+    [Tensor, Tensor | None, list[State], Tensor | None, Tensor | None, Mapping[Place, Tap]],
     tuple[Tensor, list[State]],
 ]
-"""`hidden, states = stack(hidden, states, mask, reset, taps)`: the lowest adapted layer up to the head's input."""
+"""`hidden, states = stack(hidden, ids, states, mask, reset, taps)`: the lowest adapted layer up to the head's input."""
 
 
 class Progress(NamedTuple):
@@ -47,8 +47,10 @@ def initial_progress(levels: Levels, states: list[State], batch: int, width: int
 class Continuum:
     """One call's passage through the stack. `states` and `progress` follow it; the given ones stay as they are."""
 
-    def __init__(self, levels: Levels, stack: Stack, readout: Readout, states: list[State], progress: Progress) -> None:
-        self.levels, self.stack, self.readout, self.states = levels, stack, readout, states
+    def __init__(
+        self, levels: Levels, stack: Stack, readout: Readout, states: list[State], progress: Progress, frozen: bool
+    ) -> None:
+        self.levels, self.stack, self.readout, self.states, self.frozen = levels, stack, readout, states, frozen
         self.learned, self.chunk, self.starts = progress
         self.length = levels.chunks[0]
         self.differentiable = torch.is_grad_enabled()
@@ -61,10 +63,10 @@ class Continuum:
     def read(
         self, x: Tensor, ids: Tensor | None, targets: Tensor | None, mask: Tensor | None, reset: Tensor | None
     ) -> Tensor:
-        """The readout [B,T,...] of the stack's inputs x [B,T,D]. Without their `ids`, the levels are frozen."""
+        """The readout [B,T,...] of the stack's inputs x [B,T,D]. Only frozen levels can do without their `ids`."""
         with torch.inference_mode(False), torch.set_grad_enabled(self.differentiable):
             filled = self.chunk["filled"].tolist()
-            if ids is None:  # Only a reset ends a piece.
+            if self.frozen or ids is None:  # Only a reset ends a piece.
                 blank = x.new_zeros(x.shape[:2], dtype=torch.long)
                 rounds = cut_rounds(blank, None, mask, reset, [0] * len(filled), x.shape[1])
             else:
@@ -76,26 +78,26 @@ class Continuum:
             return join_rounds(rounds, outputs, x.shape[1])
 
     def _read_round(self, round_: Round, x: Tensor, ids: Tensor | None, targets: Tensor | None) -> Tensor:
-        x, targets = round_.take(x), None if targets is None else round_.take(targets)
+        x, (ids, targets) = round_.take(x), (None if given is None else round_.take(given) for given in (ids, targets))
         reset = self._restart(round_, x.shape[1])
-        if ids is None:
-            output = self._pass(x, targets, round_.mask, reset)
+        if self.frozen or ids is None:
+            output = self._pass(x, ids, targets, round_.mask, reset)
             self._empty_chunks([bool(piece.columns) for piece in round_.pieces])
             return output
 
-        ids, following = round_.take(ids), [piece.following for piece in round_.pieces]
+        following = [piece.following for piece in round_.pieces]
         whole = [len(piece.columns) == self.length and piece.following >= 0 for piece in round_.pieces]
         if any(whole):
             rows, labels = self._flags(whole), _labels(ids, following)
             if targets is not None:  # The other rows' errors are dropped, so they may as well be the outer loss's.
                 labels = torch.where(rows[:, None], labels, targets)
             output, self.states, gradients = self._learning_pass(
-                x, self.states, self.learned, round_.mask, reset, targets, labels
+                x, ids, self.states, self.learned, round_.mask, reset, targets, labels
             )
             self.learned = self.levels.step(self.learned, gradients, rows, keep_pairs=self.differentiable)
             self._empty_chunks(whole)
         else:
-            output = self._pass(x, targets, round_.mask, reset)
+            output = self._pass(x, ids, targets, round_.mask, reset)
         if not all(whole):
             self._append(x, ids, [0 if w else len(p.columns) for w, p in zip(whole, round_.pieces, strict=True)])
             self._replay(following)
@@ -112,13 +114,17 @@ class Continuum:
         self.chunk = State(self.chunk, resets=self.chunk["resets"] | rows)
         return rows[:, None] & (torch.arange(width, device=rows.device) == 0)
 
-    def _pass(self, x: Tensor, targets: Tensor | None, mask: Tensor | None, reset: Tensor | None) -> Tensor:
-        hidden, self.states = self.stack(x, self.states, mask, reset, self.levels.taps(self.learned, record=False))
+    def _pass(
+        self, x: Tensor, ids: Tensor | None, targets: Tensor | None, mask: Tensor | None, reset: Tensor | None
+    ) -> Tensor:
+        taps = self.levels.taps(self.learned, record=False)
+        hidden, self.states = self.stack(x, ids, self.states, mask, reset, taps)
         return self.readout(hidden, targets)
 
     def _learning_pass(
         self,
         x: Tensor,
+        ids: Tensor,
         states: list[State],
         learned: LevelState,
         mask: Tensor | None,
@@ -130,7 +136,9 @@ class Continuum:
         taps = self.levels.taps(learned.map(_ordinary), record=True)
         x = _ordinary(x) if self.differentiable else _ordinary(x).detach()
         with torch.enable_grad():
-            hidden, states = self.stack(x, [state.map(_ordinary) for state in states], mask, reset, taps)
+            hidden, states = self.stack(
+                x, _ordinary(ids), [state.map(_ordinary) for state in states], mask, reset, taps
+            )
             output, error = self.readout.with_error(hidden, None if targets is None else targets.clone(), labels)
         inputs, outputs = zip(*(tap.release() for tap in taps.values()), strict=True)
         # Asking for the matrices' outputs alone stops the backward pass at the lowest, and skips all weights.
@@ -167,7 +175,9 @@ class Continuum:
         reset = chunk["resets"][:, None] & (torch.arange(self.length, device=rows.device) == 0)
         x = chunk["inputs"].to(next(iter(self.levels.weights.values())).dtype)
         starts = [state.select(rows) for state in self.starts]
-        *_, gradients = self._learning_pass(x, starts, learned, None, reset if reset.any() else None, labels, labels)
+        *_, gradients = self._learning_pass(
+            x, chunk["tokens"], starts, learned, None, reset if reset.any() else None, labels, labels
+        )
         learned = self.levels.step(learned, gradients, torch.ones_like(rows, dtype=torch.bool), keep_pairs=False)
         self.learned = LevelState({name: old.index_copy(0, rows, learned[name]) for name, old in self.learned.items()})
         self._empty_chunks(closing)

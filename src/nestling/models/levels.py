@@ -7,10 +7,13 @@ from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from nestling import ops
 from nestling.memory import State
 from nestling.ops.backends import no_autocast, working_dtype
+
+_MERGED_TOKENS = 64
 
 Place = tuple[int, str]
 """A layer's index, and the name of a matrix in it."""
@@ -102,6 +105,18 @@ class Tap:
             x = _project(x.to(working_dtype(x)), self.rank)
             for site in self.sites:
                 y = y + self._read(site, x).to(y.dtype)
+        return self._recorded(x, y)
+
+    def through(self, matrix: nn.Linear, x: Tensor) -> Tensor:
+        """`tap(x, matrix(x))`. For one long row, adding the change to the matrix is cheaper than a second product."""
+        changes = [self.state[f"change.{site}"] for site in self.sites if not self.state.recent(site)]
+        plain = len(changes) == len(self.sites) and self.rank is None and matrix.bias is None
+        if not plain or len(x) > 1 or x.shape[1] < _MERGED_TOKENS or matrix.weight.dtype != changes[0].dtype:
+            return self(x, matrix(x))
+        merged = sum((change[0] for change in changes), matrix.weight)
+        return self._recorded(x.to(merged.dtype), ops.linear(x, merged))
+
+    def _recorded(self, x: Tensor, y: Tensor) -> Tensor:
         if self.record:
             y.requires_grad_()  # The weights below may all be frozen.
             if self.seen is not None:

@@ -1,27 +1,56 @@
-"""Opening a trained model's folder, and telling one model from another."""
+"""Opening any model, and telling one model from another."""
 
-import hashlib
-import inspect
-import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers import PreTrainedTokenizerBase
 
+from nestling.data import load_tokenizer
 from nestling.errors import InputError
 from nestling.models.config import NestlingConfig
+from nestling.models.graft import GraftConfig, GraftForCausalLM, graft
+from nestling.models.graft.backbone import digest, read_config
 from nestling.models.model import NestlingForCausalLM
-
-# The settings that change what a memory means, besides the shapes of the weights.
-_DEFINING = ("mixer", "mixer_options", "chunk_size", "window", "num_attention_heads")
-_DEFINING_LEVELS = ("levels", "level_matrices", "level_rank")
+from nestling.models.streaming import StreamingModel
 
 
 @torch.inference_mode(False)  # The levels take gradients through the weights, even then.
-def load(folder: str | Path) -> NestlingForCausalLM:
-    """The model in a folder, ready to read. Only JSON and safetensors are opened, and no code is run."""
-    folder = Path(folder)
-    config = _load_config(folder)
+def load(folder: str | Path, **settings: Any) -> StreamingModel:
+    """The model in a folder or on the hub, ready to read. Only JSON and safetensors are opened, and no code is run.
+
+    A plain pretrained model gets an untrained graft. `settings` are those of `graft`, and also change a saved one.
+    """
+    saved = read_config(folder)
+    if saved.get("model_type") == GraftConfig.model_type:
+        return GraftForCausalLM.from_folder(Path(folder), GraftConfig.from_saved(saved, folder)).variant(**settings)
+    if saved.get("model_type") != NestlingConfig.model_type:
+        return graft(folder, **{"memory": None} | settings)
+    if settings:
+        raise InputError(f"{folder} was trained from scratch, so it takes no graft setting such as {min(settings)!r}")
+    return _load_trained(Path(folder), NestlingConfig.from_saved(saved, folder))
+
+
+def load_model_tokenizer(model: StreamingModel) -> PreTrainedTokenizerBase:
+    """The tokenizer saved with a loaded model, or else that of a graft's backbone."""
+    folder = model.config.name_or_path
+    if (Path(folder) / "tokenizer.json").is_file():
+        return load_tokenizer(folder)
+    if isinstance(model, GraftForCausalLM) and (base := model.config.base):
+        if not Path(base).is_dir() or any(Path(base).glob("tokenizer*")):
+            return load_tokenizer(base, model.config.revision)
+    raise InputError(f"{folder} has no tokenizer.json; save the model's tokenizer there")
+
+
+def fingerprint(model: StreamingModel) -> str:
+    """A SHA-256 of the weights and of the settings that give a memory its meaning."""
+    config = model.config
+    settings = [getattr(config, name) for name in config.defining] + config.adapted_layers()
+    return digest(settings, model.own_weights() if isinstance(model, GraftForCausalLM) else model.state_dict())
+
+
+def _load_trained(folder: Path, config: NestlingConfig) -> NestlingForCausalLM:
     if not any(folder.glob("model*.safetensors")):
         raise InputError(f"{folder} has no model.safetensors")
     if (folder / "adapter_config.json").exists():
@@ -43,33 +72,3 @@ def load(folder: str | Path) -> NestlingForCausalLM:
     if not all(weight.isfinite().all() for weight in model.parameters()):
         raise InputError(f"the weights in {folder} are not finite")
     return model
-
-
-def fingerprint(model: NestlingForCausalLM) -> str:
-    """A SHA-256 of the weights and of the settings that give a memory its meaning."""
-    config = model.config
-    settings = [getattr(config, name) for name in _DEFINING + _DEFINING_LEVELS] + config.adapted_layers()
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for name, weight in sorted(model.state_dict().items()):
-        digest.update(f"{name}{list(weight.shape)}".encode())
-        digest.update(weight.to("cpu", torch.float32).contiguous().numpy().data)
-    return digest.hexdigest()
-
-
-def _load_config(folder: Path) -> NestlingConfig:
-    path = folder / "config.json"
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder; a model is the folder that `nestling train --out` wrote")
-    if not path.is_file():
-        raise InputError(f"{folder} holds no model: it has no config.json")
-    try:
-        settings = json.loads(path.read_bytes())
-        if not isinstance(settings, dict) or settings.get("model_type") != NestlingConfig.model_type:
-            kind = settings.get("model_type") if isinstance(settings, dict) else None
-            raise InputError(f"not a Nestling model (its model_type is {kind!r})")
-        # Other keys could make transformers open other kinds of weights, or fetch kernels.
-        known = {*inspect.signature(NestlingConfig.__init__).parameters, "dtype"}
-        ours = {name: value for name, value in settings.items() if name in known}
-        return NestlingConfig(**ours, name_or_path=str(folder))
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from error

@@ -3,23 +3,35 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from filelock import FileLock, Timeout
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from nestling.data import find_files
+from nestling.data.corpus import Text, survey
 from nestling.errors import InputError
 from nestling.files import atomic_write
-from nestling.training.settings import Settings, flag
+from nestling.training.settings import LoopSettings, flag
 
 VERSION = 1
 
-_MODEL_FILES = ("config.json", "model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_Settings = TypeVar("_Settings", bound=LoopSettings)
+
+_MODEL_FILES = (
+    "config.json",
+    "model.safetensors",
+    "graft.safetensors",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 _FREE_ON_RESUME = ("save_every", "valid_every", "device", "backend")
 
 
@@ -46,16 +58,16 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Record:
+class Record(Generic[_Settings]):
     """The contents of run.json. `result` is there once the model is."""
 
-    settings: Settings
+    settings: _Settings
     train: Source
     valid: Source
     diverged: bool = False
     result: dict[str, Any] | None = None
 
-    def resumed_settings(self, options: dict[str, Any]) -> Settings:
+    def resumed_settings(self, options: dict[str, Any]) -> _Settings:
         """The run's settings, refusing `options` that would make it another run."""
         free = {*_FREE_ON_RESUME, "lr"} if self.diverged else set(_FREE_ON_RESUME)
         for name, value in options.items():
@@ -116,21 +128,27 @@ class RunFolder:
         for path in filter(os.path.lexists, self.own_paths):
             raise InputError(f"--out {self.path} already holds {path.name}; choose another folder")
 
-    def read_record(self) -> Record:
+    def read_record(self, kind: type[_Settings]) -> Record[_Settings]:
         """Parse run.json."""
         try:
             saved = json.loads(self.record.read_bytes())
             if (version := saved.pop("version")) == VERSION:
                 sources = {name: Source(**saved[name]) for name in ("train", "valid")}
-                return Record(**saved | sources | {"settings": Settings(**saved["settings"])})
+                return Record(**saved | sources | {"settings": kind(**saved["settings"])})
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{self.record} is damaged, or is not the record of a Nestling run") from None
+            raise InputError(f"{self.record} is damaged, or is not the record of a Nestling run of this kind") from None
         raise InputError(f"{self.record} has version {version}; this Nestling reads {VERSION}")
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: Record[Any]) -> None:
         """Replace run.json."""
         with atomic_write(self.record) as temporary:
             temporary.write_text(json.dumps({"version": VERSION, **asdict(record)}, indent=1) + "\n")
+
+    def survey(self, paths: list[str], default: list[Path]) -> tuple[Text, Source]:
+        """The text at `paths`, or in the `default` files, apart from this folder's own."""
+        files = find_files(paths, ignore=self.own_paths) if paths else default
+        text, digests = survey(files)
+        return text, Source([_absolute(path) for path in paths], [_absolute(file) for file in files], digests)
 
     def open_work(self) -> None:
         """Make `work`, and clear it of the half-written files that a kill leaves."""
@@ -155,3 +173,12 @@ class RunFolder:
             else:
                 with atomic_write(self.path / file.name) as temporary:
                     file.replace(temporary)
+
+
+def listed(paths: Paths) -> list[str]:
+    """One path or several, as strings."""
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _absolute(path: str | Path) -> str:
+    return str(Path(path).absolute())

@@ -148,7 +148,9 @@ class Loop:
         return scores
 
     def _save(self) -> None:
-        largest = torch.stack([parameter.detach().abs().max() for parameter in self.model.parameters()]).max()
+        largest = torch.stack(
+            [parameter.detach().abs().max() for parameter in self.model.parameters() if parameter.requires_grad]
+        ).max()
         self._require_finite({"largest weight": float(largest)}, self.position.step)
         header = {"position": asdict(self.position), "settings": asdict(self.settings)}
         save_checkpoint(self.checkpoint, self.model, self.optimizers, self.job.state_dict(), header)

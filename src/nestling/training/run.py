@@ -2,26 +2,23 @@
 
 import json
 import os
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nestling.data import builtin_files, find_files, load_tokenizer, start_token_id
-from nestling.data.corpus import Corpus, Text, fit_tokenizer, hold_out, survey
+from nestling.data import builtin_files, load_tokenizer, start_token_id
+from nestling.data.corpus import Corpus, Text, fit_tokenizer, hold_out
 from nestling.errors import InputError
 from nestling.models import NestlingForCausalLM
 from nestling.report import plot_lines
-from nestling.training.folder import Record, RunFolder, Source
+from nestling.training.folder import Paths, Record, RunFolder, Source, listed
 from nestling.training.hardware import choose_device
 from nestling.training.language import LanguageJob
 from nestling.training.loop import Diverged, Loop, Progress
 from nestling.training.settings import Settings, check_options
 from nestling.training.sizing import check_fits, model_config
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _MIN_CHARACTERS = 1000
 
@@ -54,27 +51,29 @@ def train(
     `options` are the fields of `Settings`. One that is missing or None comes from the preset, or from the saved run
     when resuming. `valid` names validation files, in place of a held-out share.
     """
-    check_options(options)
+    check_options(options, Settings)
     options = {name: _plain(value) for name, value in options.items() if value is not None}
     folder = RunFolder(Path(out))
     with folder.claimed():
         if resume and folder.record.exists():
-            record = folder.read_record()
+            record = folder.read_record(Settings)
             record = replace(record, settings=record.resumed_settings(options), diverged=False)
             if record.result is None or files or valid:
-                record = _prepare(folder, record, _listed(files), _listed(valid), progress)
+                record = _prepare(folder, record, listed(files), listed(valid), progress)
         else:
             folder.check_unused()
             if resume and not files and not options:
                 raise InputError(f"--out {out} holds no run to resume; start one without --resume")
-            record = _start(folder, Settings.from_preset(**options), _listed(files), _listed(valid), progress)
+            record = _start(folder, Settings.from_preset(**options), listed(files), listed(valid), progress)
         result = TrainResult(**record.result) if record.result else _fit(folder, record, progress)
         folder.write_record(replace(record, result=asdict(result)))
         folder.remove_work()
         return result
 
 
-def _start(folder: RunFolder, settings: Settings, files: list[str], valid: list[str], progress: Progress) -> Record:
+def _start(
+    folder: RunFolder, settings: Settings, files: list[str], valid: list[str], progress: Progress
+) -> Record[Settings]:
     check_fits(settings, len(load_tokenizer(settings.tokenizer)) if settings.tokenizer else settings.vocab_size)
     try:
         return _prepare(folder, Record(settings, Source(), Source()), files, valid, progress)
@@ -84,12 +83,14 @@ def _start(folder: RunFolder, settings: Settings, files: list[str], valid: list[
         raise
 
 
-def _prepare(folder: RunFolder, record: Record, files: list[str], valid: list[str], progress: Progress) -> Record:
+def _prepare(
+    folder: RunFolder, record: Record[Settings], files: list[str], valid: list[str], progress: Progress
+) -> Record[Settings]:
     """Check the text against the record, if that has any; save the record; and tokenise, unless that is done."""
     settings = record.settings
     progress("checking the text", 0.0)
-    train_text, train_source = _survey(folder, files or record.train.paths, default=builtin_files())
-    valid_text, valid_source = _survey(folder, valid or record.valid.paths, default=[])
+    train_text, train_source = folder.survey(files or record.train.paths, default=builtin_files())
+    valid_text, valid_source = folder.survey(valid or record.valid.paths, default=[])
     if record.train.files:
         train_source.check_same(record.train)
         valid_source.check_same(record.valid)
@@ -102,7 +103,9 @@ def _prepare(folder: RunFolder, record: Record, files: list[str], valid: list[st
     return record
 
 
-def _tokenise(folder: RunFolder, record: Record, train_text: Text, valid_text: Text, progress: Progress) -> None:
+def _tokenise(
+    folder: RunFolder, record: Record[Settings], train_text: Text, valid_text: Text, progress: Progress
+) -> None:
     settings = record.settings
     folder.write_record(record)
     folder.open_work()
@@ -117,7 +120,7 @@ def _tokenise(folder: RunFolder, record: Record, train_text: Text, valid_text: T
     _check_enough(record.train, len(Corpus.open(folder.work).train.ids), settings.length, "tokens (one --length)")
 
 
-def _fit(folder: RunFolder, record: Record, progress: Progress) -> TrainResult:
+def _fit(folder: RunFolder, record: Record[Settings], progress: Progress) -> TrainResult:
     settings, corpus = record.settings, Corpus.open(folder.work)
     check_fits(settings, len(corpus.tokenizer))
     folder.open_work()
@@ -150,12 +153,6 @@ def _fit(folder: RunFolder, record: Record, progress: Progress) -> TrainResult:
     )
 
 
-def _survey(folder: RunFolder, paths: list[str], default: list[Path]) -> tuple[Text, Source]:
-    files = find_files(paths, ignore=folder.own_paths) if paths else default
-    text, digests = survey(files)
-    return text, Source([_absolute(path) for path in paths], [_absolute(file) for file in files], digests)
-
-
 def _check_enough(source: Source, count: int, needed: int, unit: str) -> None:
     if count < needed:
         names = ", ".join(source.paths[:3]) + (", ..." if source.paths[3:] else "")
@@ -176,11 +173,3 @@ def _plot_losses(folder: RunFolder) -> None:
 def _plain(value: Any) -> Any:
     """Settings are saved as JSON, which has no paths."""
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _listed(paths: Paths) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-
-
-def _absolute(path: str | Path) -> str:
-    return str(Path(path).absolute())

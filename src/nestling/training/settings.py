@@ -101,9 +101,9 @@ class Settings(LoopSettings):
         return cls(preset=preset, **values | options | {"config": config})
 
 
-def check_options(options: Collection[str]) -> None:
+def check_options(options: Collection[str], kind: type[LoopSettings]) -> None:
     """Refuse a name that is no setting."""
-    for name in sorted(set(options) - {setting.name for setting in fields(Settings)}):
+    for name in sorted(set(options) - {setting.name for setting in fields(kind)}):
         raise InputError(f"there is no training setting {name!r}")
 
 

@@ -1,0 +1,56 @@
+"""Arguments and options that several commands take."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from nestling.errors import InputError
+
+Model = Annotated[
+    str, Argument(help="A trained model's or a graft's folder, or a pretrained model's folder or hub name.")
+]
+Window = Annotated[str | None, Option(metavar="N", help="A graft's window in tokens (512 by default), or none.")]
+Sinks = Annotated[int | None, Option(help="First tokens that a graft keeps in view (4 by default).")]
+Levels = Annotated[str | None, Option(help="Chunk lengths of the continuum levels: 256,1024 or none.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="A value of the model's config. Repeatable.")
+]
+
+
+def graft_settings(
+    window: str | None, sinks: int | None, levels: str | None, assignments: list[str] | None
+) -> dict[str, Any]:
+    """The arguments of `nestling.graft` that the flags give."""
+    settings = parse_assignments(assignments) or {}
+    if window is not None:
+        try:
+            settings["window"] = None if window.strip().lower() == "none" else int(window)
+        except ValueError:
+            raise InputError(f"--window must be a number of tokens, or none; not {window!r}") from None
+    given = {"sinks": sinks, "levels": parse_levels(levels)}
+    return settings | {name: value for name, value in given.items() if value is not None}
+
+
+def parse_levels(text: str | None) -> tuple[int, ...] | None:
+    """The chunk lengths of --levels."""
+    if text is None:
+        return None
+    try:
+        return () if text.strip().lower() in ("none", "") else tuple(map(int, text.split(",")))
+    except ValueError:
+        raise InputError(f"--levels must be chunk lengths such as 256,1024, or none; not {text!r}") from None
+
+
+def parse_assignments(assignments: list[str] | None) -> dict[str, Any] | None:
+    """Values are JSON where they parse as it, and otherwise strings."""
+    config = {}
+    for assignment in assignments or ():
+        name, equals, value = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
+        try:
+            config[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        except ValueError:
+            config[name] = value
+    return config or None

@@ -1,0 +1,47 @@
+"""Distance curricula: how far apart a fact and its question may be, as training goes on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nestling.errors import InputError
+
+CURRICULA = ("none", "uniform", "ramp", "gated")
+RAMP_SHARE = 0.8  # of the steps, after which a ramp has reached the largest gap
+GATE_ACCURACY = 0.6
+GATE_MEMORY = 0.98
+
+
+@dataclass
+class Curriculum:
+    """Draws one gap for each step, from 0 to a cap. `cap` and `accuracy` are all that it carries.
+
+    "none" always takes the `largest`, and "uniform" has it as its cap. Under "ramp" the cap rises steadily. Under
+    "gated" it rises at the same pace, but only while the running accuracy is high enough.
+    """
+
+    kind: str
+    largest: int
+    steps: int
+    cap: float = 0.0
+    accuracy: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in CURRICULA:
+            raise InputError(f"unknown curriculum {self.kind!r}; choose from {', '.join(CURRICULA)}")
+
+    def limit(self, step: int) -> int:
+        """The largest gap that `step`, counted from 0, may draw."""
+        if self.kind == "ramp":
+            return min(self.largest, max(1, int(self.largest * (step + 1) / (RAMP_SHARE * self.steps))))
+        return int(self.cap) if self.kind == "gated" else self.largest
+
+    def draw(self, step: int, random: np.random.Generator) -> int:
+        """The gap of `step`."""
+        return self.largest if self.kind == "none" else int(random.integers(self.limit(step) + 1))
+
+    def observe(self, accuracy: float) -> None:
+        """Take note of a step's accuracy."""
+        self.accuracy = GATE_MEMORY * self.accuracy + (1 - GATE_MEMORY) * accuracy
+        if self.accuracy >= GATE_ACCURACY:
+            self.cap = min(self.largest, self.cap + self.largest / (RAMP_SHARE * self.steps))

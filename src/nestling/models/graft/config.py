@@ -1,0 +1,126 @@
+"""The settings of a graft."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, Self
+
+from nestling.errors import InputError
+from nestling.models.level_config import FORMAT_VERSION, LevelConfig, check_count
+
+MEMORIES = ("gated_delta",)
+MAX_WINDOW = 1 << 20
+MAX_SINKS = 256
+MAX_MEMORY_KEYS = 1 << 16  # heads times features
+
+_OF_THE_BACKBONE = (
+    *("base", "revision", "base_fingerprint", "vocab_size", "hidden_size", "num_hidden_layers"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "format_version"),
+)
+
+
+class GraftConfig(LevelConfig):
+    """A reference to a pretrained model, and what is grafted onto it.
+
+    Args:
+        base: the backbone's hub name, or its folder. A relative path starts from the graft's own folder.
+        revision: the hub's commit.
+        base_fingerprint: a digest of the backbone's weights, which loading checks.
+        window: the tokens that attention sees, counting the token itself but not the sinks. None means all.
+        sinks: how many of a document's first tokens stay in view.
+        memory: "gated_delta" keeps what leaves the window, in `memory_heads` matrices of `memory_features` rows.
+        lora_rank: adds LoRA of this rank to the attention projections.
+        levels: see `LevelConfig`, also for the `level_` settings. The upper two thirds of the layers adapt by default.
+    """
+
+    model_type = "nestling_graft"
+    defining = ("base_fingerprint", "window", "sinks", "memory", "lora_rank", *LevelConfig.defining)
+
+    def __init__(
+        self,
+        base: str | None = None,
+        revision: str | None = None,
+        base_fingerprint: str = "",
+        vocab_size: int = 1,
+        hidden_size: int = 1,
+        num_hidden_layers: int = 1,
+        window: int | None = 512,
+        sinks: int = 4,
+        memory: str | None = "gated_delta",
+        memory_heads: int = 4,
+        memory_features: int = 512,
+        lora_rank: int | None = None,
+        levels: Sequence[int] = (256, 1024),
+        level_layers: Sequence[int] | None = None,
+        level_matrices: Sequence[str] = ("down",),
+        level_rank: int | None = None,
+        level_rate: float | Sequence[float] = 0.001,
+        level_decay: float | Sequence[float] = 0.005,
+        backend: str = "auto",
+        bos_token_id: int | None = None,
+        eos_token_id: int | list[int] | None = None,
+        pad_token_id: int | None = None,
+        use_cache: bool = True,
+        format_version: int = FORMAT_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            levels, level_layers, level_matrices, level_rank, level_rate, level_decay, format_version, **kwargs
+        )
+        self.base, self.revision, self.base_fingerprint = base, revision, base_fingerprint
+        self.vocab_size, self.hidden_size, self.num_hidden_layers = vocab_size, hidden_size, num_hidden_layers
+        self.window, self.sinks, self.lora_rank, self.backend = window, sinks, lora_rank, backend
+        self.memory, self.memory_heads, self.memory_features = memory, memory_heads, memory_features
+        self.bos_token_id, self.eos_token_id, self.pad_token_id = bos_token_id, eos_token_id, pad_token_id
+        self.use_cache = use_cache
+        self.check()
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        """What the user chooses, as opposed to what the backbone brings."""
+        parameters = inspect.signature(cls.__init__).parameters
+        return [name for name in parameters if name not in ("self", "kwargs", *_OF_THE_BACKBONE)]
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `graft` that make this graft from its backbone."""
+        return {name: getattr(self, name) for name in self.setting_names()}
+
+    def changed(self, **settings: Any) -> Self:
+        """A copy with other settings."""
+        for name in sorted(settings.keys() - self.setting_names()):
+            raise InputError(f"a graft has no setting {name!r}; it has {', '.join(self.setting_names())}")
+        kept = {name: getattr(self, name) for name in _OF_THE_BACKBONE}
+        return type(self)(**kept | self.settings() | settings, name_or_path=self.name_or_path)
+
+    @property
+    def has_memory(self) -> bool:
+        """Nothing leaves an unlimited window, so there a memory would stay empty."""
+        return self.memory is not None and self.window is not None
+
+    @property
+    def state_count(self) -> int:
+        return self.num_hidden_layers + self.has_memory
+
+    def adapted_layers(self) -> list[int]:
+        if self.levels and not self.level_layers:
+            return list(range(self.num_hidden_layers // 3, self.num_hidden_layers))
+        return super().adapted_layers()
+
+    def check(self) -> None:
+        for name in ("vocab_size", "hidden_size", "num_hidden_layers", "memory_heads", "memory_features"):
+            check_count(name, getattr(self, name))
+        for name in ("window", "lora_rank"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if not all(isinstance(name, str | None) for name in (self.base, self.revision)):
+            raise InputError(f"base and revision must be names, not {self.base!r} and {self.revision!r}")
+        if self.window is not None and self.window > MAX_WINDOW:
+            raise InputError(f"window must be at most {MAX_WINDOW:,}, not {self.window:,}; none means no limit")
+        if type(self.sinks) is not int or not 0 <= self.sinks <= MAX_SINKS:
+            raise InputError(f"sinks must be a whole number from 0 to {MAX_SINKS}, not {self.sinks!r}")
+        if self.memory is not None and self.memory not in MEMORIES:
+            raise InputError(f"a graft's memory must be none or one of {list(MEMORIES)}, not {self.memory!r}")
+        if self.memory_features % 2 or self.memory_heads * self.memory_features > MAX_MEMORY_KEYS:
+            raise InputError(f"memory_features must be even, and at most {MAX_MEMORY_KEYS:,} over all memory_heads")
+        if self.lora_rank is not None and self.lora_rank > self.hidden_size:
+            raise InputError(f"lora_rank must be at most the model's width {self.hidden_size}, not {self.lora_rank}")
+        super().check()

@@ -1,0 +1,126 @@
+"""The settings that trained and grafted models share: those of the continuum levels."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from transformers import PreTrainedConfig
+
+from nestling.errors import InputError
+
+FORMAT_VERSION = 1
+MATRICES = ("gate", "up", "down")
+
+
+class LevelConfig(PreTrainedConfig):
+    """Continuum levels in a model's MLPs.
+
+    Args:
+        levels: the levels' chunk lengths, fastest first, each dividing the next. () gives a static MLP.
+        level_layers: the layers that adapt. By default the upper ones.
+        level_matrices: which of their MLPs' "gate", "up" and "down" adapt.
+        level_rank: limits the rank, and so the size, of each change.
+        level_rate: the longest step, as a share of the trained matrix's norm. One number, or one for each level.
+        level_decay: the share of a change that each update forgets. One number, or one for each level.
+    """
+
+    has_no_defaults_at_init = True  # Save every setting, so that a later default cannot change a trained model.
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
+
+    defining: ClassVar[tuple[str, ...]] = ("levels", "level_matrices", "level_rank")
+    """The settings that change what a memory means, besides the shapes of the weights."""
+
+    hidden_size: int
+    num_hidden_layers: int
+    vocab_size: int
+    backend: str
+
+    def __init__(
+        self,
+        levels: Sequence[int],
+        level_layers: Sequence[int] | None,
+        level_matrices: Sequence[str],
+        level_rank: int | None,
+        level_rate: float | Sequence[float],
+        level_decay: float | Sequence[float],
+        format_version: int,
+        **kwargs: Any,
+    ) -> None:
+        check_count("format_version", format_version)
+        if format_version > FORMAT_VERSION:
+            raise InputError(
+                f"the model has format version {format_version}, but this Nestling reads up to {FORMAT_VERSION}; "
+                "upgrade nestling"
+            )
+        super().__init__(**kwargs)
+        self.format_version = format_version
+        self.levels, self.level_layers, self.level_matrices = map(_tupled, (levels, level_layers, level_matrices))
+        self.level_rank, self.level_rate, self.level_decay = level_rank, _tupled(level_rate), _tupled(level_decay)
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any], folder: str | Path) -> Self:
+        """The config that a folder's config.json describes."""
+        # Other keys could make transformers open other kinds of weights, or fetch kernels.
+        known = {*inspect.signature(cls.__init__).parameters, "dtype"}
+        try:
+            return cls(**{name: value for name, value in saved.items() if name in known}, name_or_path=str(folder))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{Path(folder) / 'config.json'}: {error}") from error
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.to_json_string() == other.to_json_string()
+
+    @property
+    def state_count(self) -> int:
+        """How many states the model's cache holds."""
+        return self.num_hidden_layers
+
+    def adapted_layers(self) -> list[int]:
+        """The layers that the levels adapt, lowest first."""
+        if not self.levels:
+            return []
+        return sorted(self.level_layers or range(self.num_hidden_layers // 2, self.num_hidden_layers))
+
+    def for_each_level(self, name: str) -> list[float]:
+        """`level_rate` or `level_decay`, as one number for each level."""
+        given = getattr(self, name)
+        values = list(given) if isinstance(given, list | tuple) else [given] * len(self.levels)
+        if len(values) != len(self.levels) or not all(isinstance(v, int | float) and 0 <= v <= 1 for v in values):
+            raise InputError(f"{name} must be a number from 0 to 1, or one for each of {self.levels}, not {given!r}")
+        return values
+
+    def check(self) -> None:
+        """Raise `InputError` if a setting is wrong."""
+        if self.level_rank is not None:
+            check_count("level_rank", self.level_rank)
+        if not isinstance(self.levels, list | tuple):
+            raise InputError(f"levels must be a list of chunk lengths, such as (256, 1024), not {self.levels!r}")
+        for length in self.levels:
+            check_count("each of levels", length)
+        if any(slower % faster for faster, slower in pairwise(self.levels)):
+            raise InputError(f"levels go fastest first and each must divide the next, unlike {self.levels}")
+        if self.level_layers is not None:
+            _check_choice("level_layers", self.level_layers, range(self.num_hidden_layers))
+        _check_choice("level_matrices", self.level_matrices, MATRICES)
+        if self.levels:
+            self.for_each_level("level_rate")
+            self.for_each_level("level_decay")
+
+
+def _tupled(value: Any) -> Any:
+    """JSON gives lists back where tuples went in."""
+    return tuple(value) if isinstance(value, list | range) else value
+
+
+def check_count(name: str, value: Any) -> None:
+    """Refuse anything but a whole number above 0."""
+    if type(value) is not int or value < 1:
+        raise InputError(f"{name} must be a positive whole number, not {value!r}")
+
+
+def _check_choice(name: str, chosen: Any, choices: Sequence[Any]) -> None:
+    valid = isinstance(chosen, list | tuple) and all(type(one) is type(choices[0]) and one in choices for one in chosen)
+    if not valid or not chosen or len(set(chosen)) < len(chosen):
+        raise InputError(f"{name} must list one or more of {list(choices)}, each once, not {chosen!r}")

@@ -1,0 +1,164 @@
+"""`train_graft`: from a pretrained model, and text if there is any, to a saved graft."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from nestling.data import encode_pieces
+from nestling.data.corpus import Text
+from nestling.data.excerpts import spread
+from nestling.errors import InputError
+from nestling.models import GraftForCausalLM, load, load_model_tokenizer
+from nestling.models.graft import GraftConfig
+from nestling.models.graft.backbone import read_config
+from nestling.training.folder import Paths, Record, RunFolder, Source, listed
+from nestling.training.graft_settings import GraftSettings
+from nestling.training.hardware import choose_device
+from nestling.training.lessons import Lessons, prepare_lessons
+from nestling.training.loop import Diverged, Loop, Progress
+from nestling.training.recall import RecallJob
+from nestling.training.settings import check_options
+
+_LONGEST_PASSAGE = 4096
+_TOKENS_FOR_A_STEP = 48  # of passages, so that a short run is also quick to prepare
+_STEPS_FOR_A_FACT = 1.5
+_MOST_STEPS_PREPARED = 5000  # Longer runs reuse their lessons more, and take no more memory.
+_CHARACTERS_PER_TOKEN = 8  # more than enough
+
+
+@dataclass(frozen=True)
+class GraftResult:
+    """What `train_graft` reports. `seconds` includes preparing the lessons, and `scores` are on held-out ones."""
+
+    trainable_parameters: int
+    backbone_parameters: int
+    state_bytes: int
+    steps: int = 0
+    seconds: float = 0.0
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+def train_graft(
+    base: str | os.PathLike[str],
+    files: Paths = (),
+    *,
+    out: str | os.PathLike[str],
+    resume: bool = False,
+    progress: Progress = lambda description, share: None,
+    **options: Any,
+) -> GraftResult:
+    """Graft the pretrained model `base`, train the graft's memory on `files`, and save it in `out`.
+
+    With no files nothing is trained, and a plain model gets no memory. `base` may be a graft, whose weights are kept.
+    `options` are the fields of `GraftSettings`; one that is missing or None comes from the saved run when resuming.
+    """
+    check_options(options, GraftSettings)
+    options = {name: value for name, value in options.items() if value is not None}
+    folder, paths = RunFolder(Path(out)), listed(files)
+    source = str(Path(base).absolute()) if Path(base).exists() else os.fspath(base)
+    with folder.claimed():
+        if resume and folder.record.exists():
+            record = folder.read_record(GraftSettings)
+            record = replace(record, settings=record.resumed_settings(options | {"base": source}), diverged=False)
+        else:
+            folder.check_unused()
+            if not paths and (idle := sorted(options.keys() - {"config", "seed", "device"})):
+                raise InputError(f"--{idle[0].replace('_', '-')} needs FILES to train on")
+            record = Record(GraftSettings(base=source, **options), Source(), Source())
+        if record.result:
+            return GraftResult(**record.result)
+        result, record = _run(folder, record, paths or record.train.paths, progress)
+        folder.write_record(replace(record, result=asdict(result)))
+        folder.remove_work()
+        return result
+
+
+def _run(
+    folder: RunFolder, record: Record[GraftSettings], paths: list[str], progress: Progress
+) -> tuple[GraftResult, Record[GraftSettings]]:
+    settings, started = record.settings, perf_counter()
+    text, source = folder.survey(paths, default=[])
+    if record.train.files:
+        source.check_same(record.train)
+    record = replace(record, train=source)
+    model = _open(settings, trains=bool(paths))
+    tokenizer = load_model_tokenizer(model)
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    result = GraftResult(trainable, model.num_parameters() - trainable, model.state_bytes())
+    if paths:
+        if not trainable or not model.config.window:
+            raise InputError("there is nothing to train on FILES: that takes a window, and a memory or LoRA")
+        lessons = _lessons(folder, record, model, tokenizer, text, lambda done: progress("preparing lessons", done))
+        result = _fit(folder, record, model, lessons, replace(result, seconds=perf_counter() - started), progress)
+    folder.open_work()
+    folder.publish(model, tokenizer)
+    return result, record
+
+
+def _open(settings: GraftSettings, trains: bool) -> GraftForCausalLM:
+    torch.manual_seed(settings.seed)
+    is_graft = read_config(settings.base).get("model_type") == GraftConfig.model_type
+    defaults = {} if is_graft else {"memory": "gated_delta" if trains else None}
+    model = load(settings.base, **defaults | settings.config)
+    assert isinstance(model, GraftForCausalLM)  # `load` gives graft settings to nothing else.
+    return model.to(choose_device(settings.device))
+
+
+def _lessons(
+    folder: RunFolder,
+    record: Record[GraftSettings],
+    model: GraftForCausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    text: Text,
+    progress: Callable[[float], None],
+) -> Lessons:
+    path, settings, window = folder.work / "lessons.safetensors", record.settings, model.config.window or 0
+    if not path.exists():
+        steps = min((settings.steps or 1) * settings.accumulate, _MOST_STEPS_PREPARED)
+        wanted, shortest = steps * _TOKENS_FOR_A_STEP, 2 * window + 128
+        length = max(shortest, min(_LONGEST_PASSAGE, model.backbone.config.max_position_embeddings, wanted // 4))
+        passages = max(2, wanted // length)
+        excerpts = text.excerpt(spread(text.characters, passages * length * _CHARACTERS_PER_TOKEN, passages))
+        ids = np.fromiter(chain.from_iterable(encode_pieces(tokenizer, excerpts.pieces())), np.int64)
+        if len(ids) < 2 * shortest:
+            raise InputError(
+                f"too little text in {', '.join(record.train.paths[:3])}: a window of {window} needs "
+                f"{2 * shortest} tokens to train on, not {len(ids)}"
+            )
+        length = min(length, len(ids) // 2)
+        passages = min(passages, len(ids) // length)
+        folder.write_record(record)
+        folder.open_work()
+        facts = max(4, math.ceil(steps / _STEPS_FOR_A_FACT / passages))
+        prepare_lessons(model, tokenizer, ids, (passages, length), facts, settings.seed, progress).save(path)
+    return Lessons.load(path, model.device)
+
+
+def _fit(
+    folder: RunFolder,
+    record: Record[GraftSettings],
+    model: GraftForCausalLM,
+    lessons: Lessons,
+    result: GraftResult,
+    progress: Progress,
+) -> GraftResult:
+    job = RecallJob(model, lessons, record.settings)
+    if model.memory:
+        model.memory.fit_text(job.train.hidden[:4], model.get_output_embeddings().weight[job.train.ids[:4]])
+    loop = Loop(model, job, record.settings, folder.checkpoint, folder.log)
+    folder.write_record(record)
+    try:
+        position = loop.run(progress)
+    except Diverged:
+        folder.write_record(replace(record, diverged=True))
+        raise
+    return replace(result, steps=position.step, seconds=result.seconds + position.seconds, scores=position.scores)
