@@ -8,8 +8,11 @@ import typer
 
 from nestling import __version__
 from nestling.cli.bench import bench
+from nestling.cli.chat import chat
+from nestling.cli.eval import app as eval_app
 from nestling.cli.generate import generate
 from nestling.cli.graft import graft
+from nestling.cli.inspect import inspect
 from nestling.cli.output import say, warn, warnings_on_stderr
 from nestling.cli.read import read
 from nestling.cli.train import train
@@ -18,8 +21,9 @@ from nestling.errors import InputError
 _UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, graft, read, generate, bench):
+for command in (train, graft, read, generate, chat, inspect, bench):
     app.command()(command)
+app.add_typer(eval_app, name="eval")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,9 @@
 """Arguments and options that several commands take."""
 
 import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -13,6 +16,10 @@ Model = Annotated[
 Window = Annotated[str | None, Option(metavar="N", help="A graft's window in tokens (512 by default), or none.")]
 Sinks = Annotated[int | None, Option(help="First tokens that a graft keeps in view (4 by default).")]
 Levels = Annotated[str | None, Option(help="Chunk lengths of the continuum levels: 256,1024 or none.")]
+MaxNewTokens = Annotated[int, Option(min=0, help="Stop after this many tokens.")]
+Temperature = Annotated[float, Option(min=0, help="Above 0, sample instead of taking the likeliest token.")]
+TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that make up this share.")]
+SamplingSeed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="A value of the model's config. Repeatable.")
 ]
@@ -54,3 +61,20 @@ def parse_assignments(assignments: list[str] | None) -> dict[str, Any] | None:
         except ValueError:
             config[name] = value
     return config or None
+
+
+def parse_list(text: str) -> list[str]:
+    """Names with commas between them."""
+    return list(dict.fromkeys(name for part in text.split(",") if (name := part.strip().lower())))
+
+
+def check_writable(flag: str, path: Path, suffixes: Sequence[str] = ()) -> None:
+    """Fail now, and not after an hour of work."""
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise InputError(f"{flag} {path} must end in {' or '.join(suffixes)}")
+    if path.is_dir():
+        raise InputError(f"{flag} {path} is not a file")
+    try:
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {flag} {path}: {error.strerror}") from None

@@ -1,65 +1,73 @@
 """`nestling read`."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from nestling.cli.options import Assignments, Levels, Model, Sinks, Window, check_writable, graft_settings
 from nestling.cli.output import JsonFlag, print_json, progress_bar, say, warn
-from nestling.cli.process import prepare_process
+from nestling.cli.reading import KeptMemory, open_reader
 from nestling.data import check_files, find_files, read_documents
 from nestling.errors import InputError
 
 if TYPE_CHECKING:
-    from nestling.reader import Reader, Reading
+    from nestling.reader import Reader, Reading, Trace
 
 
 def read(
-    model: Annotated[Path, Argument(help="A trained model's folder.")],
+    model: Model,
     files: Annotated[list[Path], Argument(help="Text files, .jsonl files or folders, read as one stream.")],
-    memory: Annotated[
-        Path | None, Option(metavar="FILE", help="A memory file: loaded if it exists, and saved afterwards.")
-    ] = None,
+    memory: KeptMemory = None,
     max_tokens: Annotated[int | None, Option(min=1, help="Stop after this many tokens in all.")] = None,
     frozen: Annotated[bool, Option("--frozen", help="Stop the levels' updates, and save nothing.")] = False,
+    report: Annotated[
+        Path | None, Option(metavar="FILE", help="Write an HTML page on the reading, beside its controls.")
+    ] = None,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score text, learning from it along the way."""
-    found = find_files(files, ignore=[memory] if memory else [])
+    found = find_files(files, ignore=[path for path in (memory, report) if path])
     characters = check_files(found)
-    if memory and not frozen:
-        _check_writable(memory)
-    prepare_process()
-    from nestling.reader import Reader
-
-    loaded = memory if memory and memory.exists() else None
-    if memory and frozen and not loaded:
-        warn(f"Warning: --memory {memory} does not exist, so reading starts with an empty memory")
-    reader = Reader(model, loaded, frozen)
+    if report:
+        check_writable("--report", report)
+        if report.resolve() in [path.resolve() for path in (*found, memory) if path]:
+            raise InputError(f"--report {report} would overwrite a file that this command reads")
+    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments))
+    trace = reader.trace() if report else None
     with progress_bar() as update:
-        reading = _read_files(reader, found, characters, max_tokens, update)
+        reading = _read_files(reader, found, characters, max_tokens, update, trace)
     if memory and not frozen:
         reader.save(memory)
+    if report and trace:
+        trace.write(report, found[0].name + (f" and {len(found) - 1:,} more" if found[1:] else ""))
+    if reading.skipped_chunks:
+        warn(f"Warning: the levels skipped {reading.skipped_chunks:,} chunks, as noise or as not finite")
     if as_json:
-        print_json({key: getattr(reading, key) for key in ("tokens", "perplexity", "bits_per_byte", "state_bytes")})
+        print_json(
+            {
+                key: getattr(reading, key)
+                for key in ("tokens", "perplexity", "bits_per_byte", "state_bytes", "skipped_chunks")
+            }
+        )
     else:
         say(f"Read {reading.tokens:,} tokens.")
         say(f"{reading.bits_per_byte:.4f} bits per byte, perplexity {reading.perplexity:.2f}.")
         say(f"The memory takes {reading.state_bytes:,} bytes" + (f", in {memory}" if memory and not frozen else "."))
 
 
-def _check_writable(memory: Path) -> None:
-    """Fail now, and not after an hour of reading."""
-    try:
-        tempfile.TemporaryFile(dir=memory.resolve().parent).close()
-    except OSError as error:
-        raise InputError(f"cannot write --memory {memory}: {error.strerror}") from None
-
-
 def _read_files(
-    reader: "Reader", files: Sequence[Path], characters: int, limit: int | None, update: Callable[[str, float], None]
+    reader: "Reader",
+    files: Sequence[Path],
+    characters: int,
+    limit: int | None,
+    update: Callable[[str, float], None],
+    trace: "Trace | None",
 ) -> "Reading":
     from nestling.reader import Reading
 
@@ -77,7 +85,7 @@ def _read_files(
 
     for file in files:
         for document in read_documents(file):
-            total += reader.read(counted(document), limit and limit - total.tokens, show)
+            total += reader.read(counted(document), limit and limit - total.tokens, show, trace)
             if total.tokens == limit:
                 return total
     return total

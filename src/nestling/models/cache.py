@@ -54,6 +54,17 @@ class NestlingCache(Cache):
         """A cache that goes on independently of this one. No tensor is copied."""
         return copy.copy(self)
 
+    def join(self, *others: Self) -> Self:
+        """A new cache with the rows of `others` after these. Its `length` is this one's."""
+        parts = [other.copy().detach()._parts() for other in others]
+        joined = (
+            self.copy().detach()._change(lambda name, part: part.join(*(more[name] for more in parts)))
+            if others
+            else self.copy()
+        )
+        joined.rows += sum(other.rows for other in others)
+        return joined
+
     def detach(self) -> Self:
         """Cut the graph and fold the levels' pairs into matrices, in place. Call it between training segments."""
         return self._change(lambda _, part: part.detach())

@@ -1,7 +1,7 @@
 """What the continuum levels hold and how they step (71). Nothing here knows the model that they adapt."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -150,6 +150,7 @@ class Levels:
     rank: int | None
     sites: Sequence[Site]
     weights: Mapping[Place, Tensor]
+    on_chunk: Callable[[Mapping[Place, Pairs]], None] | None = None
 
     def initial_state(self, batch: int) -> LevelState:
         weight = next(iter(self.weights.values()))
@@ -176,6 +177,8 @@ class Levels:
         if not sound.all():
             blank = ~sound[:, None, None]
             gradients = {place: Pairs(*(x.masked_fill(blank, 0) for x in pairs)) for place, pairs in gradients.items()}
+        if self.on_chunk:
+            self.on_chunk(gradients)
         chunks = state["chunks"] + rows
         due = [sound] + [rows & (chunks % (length // self.chunks[0]) == 0) for length in self.chunks[1:]]
         counts = {"updates": state["updates"] + torch.stack(due, 1), "skipped": state["skipped"] + (rows & ~sound)}
@@ -187,6 +190,16 @@ class Levels:
                 else:
                     self._step_fastest(state, site, gradients[site.place], sound[:, None, None], keep_pairs)
         return state
+
+    def drift(self, state: LevelState) -> Tensor:
+        """The norm of each level's changes [B,levels], as a share of that of the matrices that it adapts."""
+        state, shares = state.fold(), []
+        for level in range(len(self.chunks)):
+            sites = [site for site in self.sites if site.level == level]
+            changes = torch.cat([_norm(state[f"change.{site.name}"])[:, 0] for site in sites], 1)
+            trained = torch.stack([self.weights[site.place].detach().norm() for site in sites])
+            shares.append(changes.norm(dim=1) / trained.norm())
+        return torch.stack(shares, 1)
 
     def _step_fastest(self, state: State, site: Site, gradient: Pairs, due: Tensor, keep_pairs: bool) -> None:
         name = site.name

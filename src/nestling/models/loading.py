@@ -32,6 +32,11 @@ def load(folder: str | Path, **settings: Any) -> StreamingModel:
     return _load_trained(Path(folder), NestlingConfig.from_saved(saved, folder))
 
 
+def is_pretrained(folder: str | Path) -> bool:
+    """Whether this is a plain pretrained model, as opposed to one that Nestling saved."""
+    return read_config(folder).get("model_type") not in (NestlingConfig.model_type, GraftConfig.model_type)
+
+
 def load_model_tokenizer(model: StreamingModel) -> PreTrainedTokenizerBase:
     """The tokenizer saved with a loaded model, or else that of a graft's backbone."""
     folder = model.config.name_or_path

@@ -1,11 +1,12 @@
 """What trained and grafted models share: the call, the cache and the continuum levels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -17,8 +18,11 @@ from nestling.models.cache import NestlingCache
 from nestling.models.continuum import Continuum, initial_progress
 from nestling.models.generation import CACHE_NAME, ForwardOnlyGenerationMixin, given_cache
 from nestling.models.level_config import LevelConfig
-from nestling.models.levels import Levels, Place, Tap, deal_sites
+from nestling.models.levels import Levels, Pairs, Place, Tap, deal_sites
 from nestling.models.readout import UNSCORED, Readout
+from nestling.ops.machine import free_bytes
+
+_LIVE_STATES = 3  # the one to go back to after a failure, the current one, and the next
 
 
 @dataclass
@@ -41,6 +45,8 @@ class StreamingModel(PreTrainedModel, ForwardOnlyGenerationMixin):
         super().__init__(config)
         self.frozen = False
         self.gradient_checkpointing = False
+        self.on_chunk: Callable[[Mapping[Place, Pairs]], None] | None = None
+        """Shown the gradients of each chunk that closes."""
 
     @property
     def bounded(self) -> bool:
@@ -73,6 +79,20 @@ class StreamingModel(PreTrainedModel, ForwardOnlyGenerationMixin):
         if levels := self.levels():
             progress = initial_progress(levels, states[self._lowest_adapted() :], batch, self.config.hidden_size)
         return NestlingCache(states, progress, batch, self.bounded)
+
+    def state_bytes(self) -> int:
+        """The `nbytes` of one row's new cache, with nothing allocated."""
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            return self.new_cache().nbytes
+
+    def check_state_fits(self) -> None:
+        """Refuse at once a state that reading would run out of memory for."""
+        needed, free = _LIVE_STATES * self.state_bytes(), free_bytes(self.device)
+        if needed > free:
+            raise InputError(
+                f"reading needs about {needed / 2**30:.1f} GiB for its state, but {free / 2**30:.1f} GiB are free; "
+                "choose a shorter window, fewer level_layers, or a level_rank such as 256"
+            )
 
     def score(
         self,
@@ -211,7 +231,7 @@ class StreamingModel(PreTrainedModel, ForwardOnlyGenerationMixin):
         sites = deal_sites(len(config.levels), config.adapted_layers(), config.level_matrices)
         weights = {site.place: self._adapted_matrix(site.place).weight for site in sites}
         rates, decays = config.for_each_level("level_rate"), config.for_each_level("level_decay")
-        return Levels(config.levels, rates, decays, config.level_rank, sites, weights)
+        return Levels(config.levels, rates, decays, config.level_rank, sites, weights, self.on_chunk)
 
     def _lowest_adapted(self) -> int:
         return self.config.adapted_layers()[0]

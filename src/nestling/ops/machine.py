@@ -2,13 +2,17 @@
 
 import ctypes
 import platform
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 # Older torch releases cannot say, and get the plain routes.
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h
 
 
@@ -23,6 +27,16 @@ def fast_bfloat16(device: torch.device | str) -> bool:
     if kind == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return kind == "cpu" and (_CPU.get("avx512_bf16", False) or _CPU.get("amx_bf16", False))
+
+
+def free_bytes(device: torch.device) -> int:
+    """The memory that a run on `device` may take."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one with no limit
+        free = min(free, int(_CONTAINER_LIMIT.read_text()))
+    return free
 
 
 def tune_process() -> None:

@@ -1,6 +1,10 @@
 """The memory file: one row's cache and the token that waits, as safetensors."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -8,14 +12,14 @@ from safetensors.torch import save_file
 
 from nestling.errors import InputError
 from nestling.files import atomic_write
-from nestling.models import NestlingCache, NestlingForCausalLM, fingerprint
+from nestling.models import GraftConfig, GraftForCausalLM, NestlingCache, StreamingModel, fingerprint
 
 FORMAT = "nestling-memory"
 FORMAT_VERSION = 1
 _SHOWN_DIGITS = 12
 
 
-def save_memory(path: Path, model: NestlingForCausalLM, cache: NestlingCache, waiting: int) -> None:
+def save_memory(path: Path, model: StreamingModel, cache: NestlingCache, waiting: int) -> None:
     """Replace `path` in one step."""
     tensors = cache.state_dict() | {"waiting": torch.tensor(waiting)}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
@@ -26,6 +30,8 @@ def save_memory(path: Path, model: NestlingForCausalLM, cache: NestlingCache, wa
         "model_fingerprint": fingerprint(model),
         "model_name": _name(model),
     }
+    if isinstance(model, GraftForCausalLM):
+        metadata["graft"] = json.dumps(model.config.settings())
     try:
         with atomic_write(path) as temporary:
             save_file(tensors, temporary, metadata)
@@ -33,16 +39,11 @@ def save_memory(path: Path, model: NestlingForCausalLM, cache: NestlingCache, wa
         raise InputError(f"cannot write the memory file {path}: {error}") from error
 
 
-def load_memory(path: Path, model: NestlingForCausalLM) -> tuple[NestlingCache, int]:
+def load_memory(path: Path, model: StreamingModel) -> tuple[NestlingCache, int]:
     """The cache and the waiting token, from a file that this model wrote."""
-    if not path.is_file():
-        raise InputError(f"the memory file {path} {'is not a file' if path.exists() else 'does not exist'}")
-    try:
-        with safe_open(path, "pt") as file:
-            _check_metadata(path, file.metadata() or {}, model)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} is cut short, unreadable or not a memory file ({error})") from error
+    with open_memory(path) as (file, metadata):
+        _check_model(path, metadata, model)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     cache, waiting = model.new_cache(1), tensors.pop("waiting", None)
     try:
         cache.load_state_dict(tensors)
@@ -56,20 +57,53 @@ def load_memory(path: Path, model: NestlingForCausalLM) -> tuple[NestlingCache, 
     return cache, int(waiting)
 
 
-def _check_metadata(path: Path, metadata: dict[str, str], model: NestlingForCausalLM) -> None:
+def graft_settings(path: Path) -> dict[str, Any]:
+    """The settings of the graft that wrote a memory file, or none if a model trained from scratch did."""
+    with open_memory(path) as (_, metadata):
+        try:
+            return GraftConfig.checked_settings(json.loads(metadata.get("graft", "{}")))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"the memory file {path} is damaged: {error}") from None
+
+
+@contextmanager
+def open_memory(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    """The open safetensors file and its metadata, if it is a memory file of a known version."""
+    if not path.is_file():
+        raise InputError(f"the memory file {path} {'is not a file' if path.exists() else 'does not exist'}")
+    try:
+        with safe_open(path, "pt") as file:
+            _check_format(path, metadata := file.metadata() or {})
+            yield file, metadata
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is cut short, unreadable or not a memory file ({error})") from error
+
+
+def _check_format(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise InputError(f"{path} is not a Nestling memory file")
     if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
         raise InputError(
             f"{path} has format version {version!r}, but this Nestling reads version {FORMAT_VERSION}; upgrade nestling"
         )
+
+
+def _check_model(path: Path, metadata: dict[str, str], model: StreamingModel) -> None:
     theirs, ours = metadata.get("model_fingerprint", ""), fingerprint(model)
     if theirs != ours:
         raise InputError(
             f"{path} was made by the model {metadata.get('model_name')!r} ({theirs[:_SHOWN_DIGITS]!r}), "
-            f"not by {_name(model)!r} ({ours[:_SHOWN_DIGITS]!r}): their weights or settings differ"
+            f"not by {_name(model)!r} ({ours[:_SHOWN_DIGITS]!r}): {_difference(path, model)}"
         )
 
 
-def _name(model: NestlingForCausalLM) -> str:
+def _difference(path: Path, model: StreamingModel) -> str:
+    for name, theirs in graft_settings(path).items():
+        ours = getattr(model.config, name, theirs)
+        if name in model.config.defining and json.dumps(theirs) != json.dumps(ours):
+            return f"its {name} is {json.dumps(theirs)}, not {json.dumps(ours)}"
+    return "their weights or settings differ"
+
+
+def _name(model: StreamingModel) -> str:
     return str(model.config.name_or_path or "unsaved").encode(errors="replace").decode()

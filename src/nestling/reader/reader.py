@@ -10,12 +10,14 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from nestling.data import load_tokenizer, start_token_id
+from nestling.data import start_token_id
 from nestling.errors import InputError
-from nestling.models import NestlingCache, NestlingForCausalLM, load
-from nestling.reader.memory_file import load_memory, save_memory
+from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer
+from nestling.reader.chat import frame_turn
+from nestling.reader.memory_file import graft_settings, load_memory, save_memory
 from nestling.reader.reading import Reading
-from nestling.reader.text import TextStream, TokenSource
+from nestling.reader.text import TextStream, TokenSource, check_text
+from nestling.reader.trace import Trace
 
 SEGMENT_TOKENS = 512  # read in one call, rounded up to whole chunks
 
@@ -24,27 +26,24 @@ class Reader:
     """Reads texts as one stream, learning as it goes, and continues prompts from what it has read.
 
     Args:
-        folder: a trained model and its tokenizer.
+        folder: a trained model or a graft, or a pretrained model's folder or hub name.
         memory: a file written by `save`, to go on from.
         frozen: use what the levels have learned, and stop their updates.
+        settings: arguments of `nestling.graft`. A pretrained model takes the others from `memory`, if that is given.
     """
 
-    def __init__(self, folder: str | Path, memory: str | Path | None = None, frozen: bool = False) -> None:
-        model = load(folder)
-        if not (Path(folder) / "tokenizer.json").is_file():
-            raise InputError(f"{folder} has no tokenizer.json; save the model's tokenizer there")
-        try:
-            tokenizer = load_tokenizer(str(folder))
-        except InputError:
-            raise
-        except Exception as error:  # The tokenizers library raises nothing narrower.
-            raise InputError(f"cannot load the tokenizer in {folder}: {error}") from error
-        self._open(model, tokenizer, memory, frozen)
+    def __init__(
+        self, folder: str | Path, memory: str | Path | None = None, frozen: bool = False, **settings: Any
+    ) -> None:
+        if memory is not None and is_pretrained(folder):
+            settings = graft_settings(Path(memory)) | settings
+        model = load(folder, **settings)
+        self._open(model, load_model_tokenizer(model), memory, frozen)
 
     @classmethod
     def from_model(
         cls,
-        model: NestlingForCausalLM,
+        model: StreamingModel,
         tokenizer: PreTrainedTokenizerBase,
         memory: str | Path | None = None,
         frozen: bool = False,
@@ -55,13 +54,14 @@ class Reader:
         return reader
 
     def _open(
-        self, model: NestlingForCausalLM, tokenizer: PreTrainedTokenizerBase, memory: str | Path | None, frozen: bool
+        self, model: StreamingModel, tokenizer: PreTrainedTokenizerBase, memory: str | Path | None, frozen: bool
     ) -> None:
         if len(tokenizer) > model.config.vocab_size:
             raise InputError(
                 f"the tokenizer {tokenizer.name_or_path} has {len(tokenizer)} tokens, "
                 f"but the model only {model.config.vocab_size}"
             )
+        model.check_state_fits()
         self.model, self.tokenizer, self.frozen = model, tokenizer, frozen
         # The stream's last token is scored but not yet read: reading it predicts the next text's first.
         if memory is None:
@@ -74,6 +74,7 @@ class Reader:
         text: str | Iterable[str],
         max_tokens: int | None = None,
         progress: Callable[[int], object] | None = None,
+        trace: Trace | None = None,
     ) -> Reading:
         """Score a text, or its first `max_tokens`, and learn from it. A call that fails leaves the memory as it was.
 
@@ -84,12 +85,17 @@ class Reader:
         source, cache = TokenSource(self.tokenizer, text, max_tokens), self.cache.copy()
         waiting, tokens, loss = self._waiting, 0, 0.0
         with self._reading_mode():
-            for segment, segment_loss in self._score(iter(source), cache):
+            for segment, segment_loss in self._score(iter(source), cache, self._waiting, trace):
                 waiting, tokens, loss = segment[-1], tokens + len(segment), loss + segment_loss
                 if progress:
                     progress(tokens)
+        skipped = _count(cache.skipped) - _count(self.cache.skipped)
         self.cache, self._waiting = cache, waiting
-        return Reading(tokens, loss, source.bytes, cache.nbytes)
+        return Reading(tokens, loss, source.bytes, cache.nbytes, skipped)
+
+    def trace(self) -> Trace:
+        """A trace that starts here. Give it to every `read` from now on, and then `write` its report."""
+        return Trace(self.model, self.tokenizer, self.cache)
 
     def generate(
         self,
@@ -108,34 +114,80 @@ class Reader:
         options = _sampling_options(max_new_tokens, temperature, top_p)
         if not max_new_tokens:
             return ""
-        ids, cache, device = list(TokenSource(self.tokenizer, prompt, None)), self.cache.copy(), self.model.device
-        stream, last = TextStream(self.tokenizer, ids, on_text), torch.tensor([ids[-1:] or [self._waiting]])
-        with self._reading_mode(), _seeded(seed, device):
-            for _ in self._score(iter(ids), cache):
-                pass
-            self.model.generate(
-                last.to(device),
-                attention_mask=torch.ones_like(last, device=device),
+        ids = list(TokenSource(self.tokenizer, prompt, None))
+        with self._reading_mode():
+            cache, waiting = self._after(ids, self.cache, self._waiting)
+            return self._continue(cache, waiting, TextStream(self.tokenizer, ids, on_text), seed, options)[0]
+
+    def chat(
+        self,
+        message: str,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float | None = None,
+        seed: int | None = None,
+        on_text: Callable[[str], object] | None = None,
+        system: str | None = None,
+    ) -> str:
+        """The reply to `message`, through the chat template. Both join the stream, so later turns can recall them."""
+        options = _sampling_options(max_new_tokens, temperature, top_p)
+        check_text(message + (system or ""))
+        prompt, closing, stops = frame_turn(self.tokenizer, message, not self.cache.length, system)
+        if not self.cache.length and prompt[:1] == [self._waiting]:  # The stream opens with that token already.
+            prompt = prompt[1:]
+        ends = self.model.generation_config.eos_token_id
+        stops = [*stops, *(ends if isinstance(ends, list) else [] if ends is None else [ends])]
+        text, reply = "", list[int]()
+        with self._reading_mode():
+            cache, waiting = self._after(prompt, self.cache, self._waiting)
+            if max_new_tokens:
+                stream = TextStream(self.tokenizer, prompt, on_text, stops)
+                text, reply = self._continue(
+                    cache.copy(), waiting, stream, seed, options | {"eos_token_id": stops or None}
+                )
+            self.cache, self._waiting = self._after(
+                [token for token in reply if token not in stops] + closing, cache, waiting
+            )
+        return text
+
+    def save(self, path: str | Path) -> None:
+        """Write the memory to a file, atomically."""
+        save_memory(Path(path), self.model, self.cache, self._waiting)
+
+    def _after(self, ids: list[int], cache: NestlingCache, waiting: int) -> tuple[NestlingCache, int]:
+        """A new cache and waiting token, once `ids` have been read."""
+        cache = cache.copy()
+        for _ in self._score(iter(ids), cache, waiting):
+            pass
+        return cache, ids[-1] if ids else waiting
+
+    def _continue(
+        self, cache: NestlingCache, waiting: int, stream: TextStream, seed: int | None, options: dict[str, Any]
+    ) -> tuple[str, list[int]]:
+        """Generate, advancing `cache`. Returns the new text and its tokens."""
+        last = torch.tensor([[waiting]], device=self.model.device)
+        with _seeded(seed, last.device):
+            ids = self.model.generate(
+                last,
+                attention_mask=torch.ones_like(last),
                 cache=cache,
                 omitted=cache.length,
                 pad_token_id=start_token_id(self.tokenizer),
                 streamer=stream,
                 **options,
             )
-        return stream.text
+        return stream.text, ids[0, 1:].tolist()
 
-    def save(self, path: str | Path) -> None:
-        """Write the memory to a file, atomically."""
-        save_memory(Path(path), self.model, self.cache, self._waiting)
-
-    def _score(self, tokens: Iterator[int], cache: NestlingCache) -> Iterator[tuple[list[int], float]]:
+    def _score(
+        self, tokens: Iterator[int], cache: NestlingCache, waiting: int, trace: Trace | None = None
+    ) -> Iterator[tuple[list[int], float]]:
         """Go on from the waiting token, yielding each segment's tokens and their summed loss."""
-        chunk, waiting = next(iter(self.model.config.levels), 1), self._waiting
+        chunk = next(iter(self.model.config.levels), 1)
         length = chunk * math.ceil(SEGMENT_TOKENS / chunk)
         # Segments end where chunks do, so that only a text's first and last chunks are ever replayed.
-        while segment := list(islice(tokens, length - _open_tokens(cache) % chunk)):
+        while segment := list(islice(tokens, length - _count(cache.open_tokens) % chunk)):
             ids = torch.tensor([[waiting, *segment]], device=self.model.device)
-            losses = self.model.score(ids[:, :-1], ids[:, 1:], cache)
+            losses = trace.score(ids, cache) if trace else self.model.score(ids[:, :-1], ids[:, 1:], cache)
             waiting = segment[-1]
             yield segment, math.fsum(losses[0].tolist())
 
@@ -150,8 +202,8 @@ class Reader:
             self.model.train(training).frozen = frozen
 
 
-def _open_tokens(cache: NestlingCache) -> int:
-    return 0 if cache.open_tokens is None else int(cache.open_tokens)
+def _count(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else int(tensor)
 
 
 def _sampling_options(max_new_tokens: int, temperature: float, top_p: float | None) -> dict[str, Any]:

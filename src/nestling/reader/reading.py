@@ -13,6 +13,7 @@ class Reading:
     loss: float = 0.0
     bytes: int = 0
     state_bytes: int = 0
+    skipped_chunks: int = 0
 
     @property
     def perplexity(self) -> float:
@@ -27,4 +28,10 @@ class Reading:
 
     def __add__(self, later: "Reading") -> "Reading":
         state_bytes = later.state_bytes or self.state_bytes
-        return Reading(self.tokens + later.tokens, self.loss + later.loss, self.bytes + later.bytes, state_bytes)
+        return Reading(
+            self.tokens + later.tokens,
+            self.loss + later.loss,
+            self.bytes + later.bytes,
+            state_bytes,
+            self.skipped_chunks + later.skipped_chunks,
+        )

@@ -1,6 +1,6 @@
 """Between text and tokens: counting the bytes of what is read, and spelling what is generated."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from tokenizers import decoders
 from torch import Tensor
@@ -11,6 +11,16 @@ from nestling.data import encode_pieces
 from nestling.errors import InputError
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # how part of a character decodes
+
+
+def check_text(piece: str) -> int:
+    """Refuse anything but valid Unicode, and return its length in UTF-8."""
+    if not isinstance(piece, str):
+        raise InputError(f"a text must be a string or an iterable of strings, not of {type(piece).__name__}")
+    try:
+        return len(piece.encode())
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid Unicode: it holds {piece[error.start]!r}") from None
 
 
 class TokenSource:
@@ -39,12 +49,7 @@ class TokenSource:
     def _count_bytes(self) -> Iterator[str]:
         """A whole text's own length is right even for a tokenizer that cannot spell it back."""
         for piece in self.pieces:
-            if not isinstance(piece, str):
-                raise InputError(f"a text must be a string or an iterable of strings, not of {type(piece).__name__}")
-            try:
-                self.bytes += len(piece.encode())
-            except UnicodeEncodeError as error:
-                raise InputError(f"the text is not valid Unicode: it holds {piece[error.start]!r}") from None
+            self.bytes += check_text(piece)
             yield piece
 
     def _spelled_bytes(self, ids: list[int]) -> int:
@@ -58,15 +63,19 @@ class TextStream(BaseStreamer):
     """Spells generated tokens as they come. It holds a character back until all of its bytes have."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, context: list[int], on_text: Callable[[str], object] | None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        context: list[int],
+        on_text: Callable[[str], object] | None,
+        unspoken: Collection[int] = (),
     ) -> None:
-        self.tokenizer, self.context, self.on_text = tokenizer, context, on_text
+        self.tokenizer, self.context, self.on_text, self.unspoken = tokenizer, context, on_text, unspoken
         self.held: list[int] = []
         self.text = ""
 
     def put(self, value: Tensor) -> None:
         if value.ndim == 1:  # `generate` sends its prompt [B,T] first, and then tokens [B].
-            self.held += value.tolist()
+            self.held += [token for token in value.tolist() if token not in self.unspoken]
             if not (text := self._spell()).endswith(_INCOMPLETE):
                 self._emit(text)
 

@@ -18,8 +18,6 @@ from nestling.data.corpus import Text
 from nestling.data.excerpts import spread
 from nestling.errors import InputError
 from nestling.models import GraftForCausalLM, load, load_model_tokenizer
-from nestling.models.graft import GraftConfig
-from nestling.models.graft.backbone import read_config
 from nestling.training.folder import Paths, Record, RunFolder, Source, listed
 from nestling.training.graft_settings import GraftSettings
 from nestling.training.hardware import choose_device
@@ -106,10 +104,10 @@ def _run(
 
 def _open(settings: GraftSettings, trains: bool) -> GraftForCausalLM:
     torch.manual_seed(settings.seed)
-    is_graft = read_config(settings.base).get("model_type") == GraftConfig.model_type
-    defaults = {} if is_graft else {"memory": "gated_delta" if trains else None}
+    defaults = {"memory": "gated_delta"} if trains else {}
     model = load(settings.base, **defaults | settings.config)
-    assert isinstance(model, GraftForCausalLM)  # `load` gives graft settings to nothing else.
+    if not isinstance(model, GraftForCausalLM):
+        raise InputError(f"{settings.base} was trained from scratch, and has its own memory")
     return model.to(choose_device(settings.device))
 
 

@@ -1,15 +1,9 @@
-"""Where a run computes, in which precision, and whether it fits there."""
+"""Where a run computes, and in which precision."""
 
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
 import torch
 
 from nestling import ops
 from nestling.errors import InputError
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(name: str) -> torch.device:
@@ -26,13 +20,3 @@ def choose_device(name: str) -> torch.device:
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
     """Whether products run in bfloat16. Weights and states stay float32 either way."""
     return ops.fast_bfloat16(device) if precision == "auto" else precision == "bfloat16"
-
-
-def free_bytes(device: torch.device) -> int:
-    """The memory that a run on `device` may take."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no container, or one with no limit
-        free = min(free, int(_CONTAINER_LIMIT.read_text()))
-    return free

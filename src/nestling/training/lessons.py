@@ -22,6 +22,7 @@ from nestling.data.needles import draw_keys, training_fact
 from nestling.errors import InputError
 from nestling.files import atomic_write
 from nestling.models import GraftForCausalLM, NestlingCache
+from nestling.models.graft.controls import bare_backbone
 
 _SEGMENT = 256
 _BREAKS = (" ", " ", "\n", "\n\n", ". ", ".\n\n")
@@ -99,9 +100,7 @@ def prepare_lessons(
 ) -> Lessons:
     """Read `shape` = (passages, length) from all along the tokens `text`, with `facts` facts branching off each passage."""
     passages, length = shape
-    student, teacher = (
-        model.variant(memory=None, levels=(), lora_rank=None, **more) for more in ({}, {"window": None})
-    )
+    student, teacher = bare_backbone(model, model.config.window), bare_backbone(model, None)
     random, rows, examples = Random(seed), [], []
     for number in range(passages):
         start = len(text) * number // passages

@@ -8,7 +8,8 @@ import torch
 from nestling import ops
 from nestling.errors import InputError
 from nestling.models import NestlingConfig, NestlingForCausalLM, cache_bytes
-from nestling.training.hardware import choose_device, free_bytes, uses_bfloat16
+from nestling.ops.machine import free_bytes
+from nestling.training.hardware import choose_device, uses_bfloat16
 from nestling.training.settings import Settings, flag
 
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments

@@ -12,6 +12,7 @@ MAX_WINDOW = 1 << 20
 MAX_SINKS = 256
 MAX_MEMORY_KEYS = 1 << 16  # heads times features
 
+_WIDEST, _DEEPEST = 1 << 16, 1 << 10
 _OF_THE_BACKBONE = (
     *("base", "revision", "base_fingerprint", "vocab_size", "hidden_size", "num_hidden_layers"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "format_version"),
@@ -80,11 +81,17 @@ class GraftConfig(LevelConfig):
         parameters = inspect.signature(cls.__init__).parameters
         return [name for name in parameters if name not in ("self", "kwargs", *_OF_THE_BACKBONE)]
 
+    @classmethod
+    def checked_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Refuse the mistakes in `settings` that show without a backbone."""
+        cls(hidden_size=_WIDEST, num_hidden_layers=_DEEPEST).changed(**settings)
+        return settings
+
     def settings(self) -> dict[str, Any]:
         """The arguments of `graft` that make this graft from its backbone."""
         return {name: getattr(self, name) for name in self.setting_names()}
 
-    def changed(self, **settings: Any) -> Self:
+    def changed(self, /, **settings: Any) -> Self:
         """A copy with other settings."""
         for name in sorted(settings.keys() - self.setting_names()):
             raise InputError(f"a graft has no setting {name!r}; it has {', '.join(self.setting_names())}")

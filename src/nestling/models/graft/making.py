@@ -38,8 +38,7 @@ def graft(
         settings: further arguments of `GraftConfig`, such as `lora_rank` and `level_rank`.
     """
     settings |= {"window": window, "sinks": sinks, "memory": memory, "levels": levels}
-    # Mistakes that show without the model are refused before any download.
-    GraftConfig().changed(**{name: x for name, x in settings.items() if name not in ("level_layers", "lora_rank")})
+    GraftConfig.checked_settings(settings)  # before any download
     backbone = open_backbone(pretrained, revision) if isinstance(pretrained, str | Path) else _checked(pretrained)
     own = backbone.config
     source = own.name_or_path

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -81,11 +80,6 @@ class GraftForCausalLM(StreamingModel):
         other.frozen, other.reference_is_checked = self.frozen, self.reference_is_checked
         other.generation_config = copy.deepcopy(self.generation_config)
         return other
-
-    def state_bytes(self) -> int:
-        """The `nbytes` of one row's new cache, with nothing allocated."""
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            return self.new_cache().nbytes
 
     def own_weights(self) -> dict[str, Tensor]:
         """The memory's and LoRA's tensors."""

@@ -1,0 +1,72 @@
+"""`nestling chat`."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nestling.cli.options import (
+    Assignments,
+    Levels,
+    MaxNewTokens,
+    Model,
+    SamplingSeed,
+    Sinks,
+    Temperature,
+    TopP,
+    Window,
+    graft_settings,
+)
+from nestling.cli.output import JsonFlag, print_json, say, warn
+from nestling.cli.reading import KeptMemory, open_reader
+
+
+def chat(
+    model: Model,
+    message: Annotated[str | None, Argument(help="One message. Without it, each line of input is one.")] = None,
+    memory: KeptMemory = None,
+    system: Annotated[str | None, Option(help="A system message to open with.")] = None,
+    max_new_tokens: MaxNewTokens = 256,
+    temperature: Temperature = 0.0,
+    top_p: TopP = None,
+    seed: SamplingSeed = None,
+    frozen: Annotated[bool, Option("--frozen", help="Stop the levels' updates, and save nothing.")] = False,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Talk with a model, which with --memory remembers between runs.
+
+    The memory is saved after every reply. End with Ctrl-D or Ctrl-C.
+    """
+    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments))
+    if not reader.tokenizer.chat_template:
+        warn(f"Warning: {model} has no chat template, so the turns are plain lines")
+    replies, on_text = [], None if as_json else partial(say, end="")
+    for said in _typed_lines() if message is None else [message]:
+        replies.append(reader.chat(said, max_new_tokens, temperature, top_p, seed, on_text, system))
+        system = None
+        if not as_json:
+            say("")
+        if memory and not frozen:
+            reader.save(memory)
+    if as_json:
+        print_json({"text": replies[-1] if replies else "", "replies": replies})
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.readline()
+        except KeyboardInterrupt:
+            return
+        if not line:
+            return
+        if line.strip():
+            yield line.strip()

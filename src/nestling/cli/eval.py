@@ -1,0 +1,161 @@
+"""`nestling eval`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from nestling.cli.options import Assignments, Levels, Model, Sinks, Window, check_writable, graft_settings, parse_list
+from nestling.cli.output import JsonFlag, print_json, print_table, progress_bar, say
+from nestling.cli.process import prepare_process
+from nestling.data import find_files
+from nestling.errors import InputError
+
+if TYPE_CHECKING:
+    from nestling.evals import Score
+
+app = typer.Typer(
+    help="Judge a model on long texts, beside its window alone and full attention.", rich_markup_mode=None
+)
+
+Files = Annotated[list[Path], Argument(help="Text files or folders.")]
+Lengths = Annotated[str, Option(help="The prompts' lengths in tokens.")]
+Trials = Annotated[int, Option(min=1, help="Trials for each task and length.")]
+FullTrials = Annotated[int | None, Option(min=0, help="Fewer trials for full attention, which is slow.")]
+Seed = Annotated[int, Option(help="Fixes what is hidden and where.")]
+Frozen = Annotated[bool, Option("--frozen", help="Stop the levels' updates.")]
+
+
+@app.command()
+def needles(
+    model: Model,
+    files: Files,
+    tasks: Annotated[str, Option(help="Any of these.")] = "single,reworded,multi-key,multi-query,multi-value",
+    lengths: Lengths = "4096",
+    trials: Trials = 20,
+    full_trials: FullTrials = None,
+    seed: Seed = 0,
+    frozen: Frozen = False,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Hide 7-digit numbers in FILES and ask for them, as RULER does."""
+    sizes, found = _parse_lengths(lengths), find_files(files)
+    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
+    from nestling import evals
+
+    options = {"tasks": parse_list(tasks), "trials": trials, "full_trials": full_trials, "seed": seed}
+    _run_lengths(partial(evals.needles, *opened, found, **options), sizes, as_json)
+
+
+@app.command()
+def babilong(
+    model: Model,
+    files: Files,
+    questions: Annotated[Path, Option(metavar="FILE", help="A bAbI file, such as qa1's test file.")],
+    lengths: Lengths = "4096",
+    trials: Trials = 20,
+    full_trials: FullTrials = None,
+    seed: Seed = 0,
+    frozen: Frozen = False,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Spread the facts of bAbI stories through FILES and ask about them."""
+    sizes, found, _ = _parse_lengths(lengths), find_files(files), find_files([questions])
+    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
+    from nestling import evals
+
+    options = {"questions": questions, "trials": trials, "full_trials": full_trials, "seed": seed}
+    _run_lengths(partial(evals.babilong, *opened, found, **options), sizes, as_json)
+
+
+@app.command()
+def stream(
+    model: Model,
+    files: Files,
+    tokens: Annotated[int, Option(min=1, help="How much of each file to read.")] = 16_384,
+    arms: Annotated[str, Option(help="Any of these, and window:N for another window.")] = "model,frozen,window,full",
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw loss against position, as .png or .svg.")] = None,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure perplexity along each of FILES, from an empty memory."""
+    found = find_files(files)
+    if plot:
+        check_writable("--plot", plot, (".png", ".svg", ".pdf"))
+    opened = _open(model, False, graft_settings(window, sinks, levels, assignments))
+    from nestling import evals
+
+    with progress_bar() as update:
+        scores = evals.stream_perplexity(*opened, found, tokens, parse_list(arms), update)
+    if plot:
+        evals.plot_stream(plot, scores)
+    if as_json:
+        print_json({"scores": [asdict(score) for score in scores]})
+        return
+    rows = [
+        [
+            *(Path(score.file).name, score.arm, f"{score.tokens:,}"),
+            _with_interval(score.perplexity, score.interval, ".2f"),
+            "" if score.arm == score.control else _with_interval(score.gain, score.gain_interval, ".1%"),
+            f"{score.tokens_per_second:,.0f}",
+        ]
+        for score in scores
+    ]
+    print_table(["file", "arm", "tokens", "perplexity", f"gain over {scores[0].control}", "tokens/s"], rows)
+    say(f"Brackets hold 95% intervals. A blind guess has perplexity {scores[0].chance:,}.")
+
+
+def _open(source: str, frozen: bool, settings: dict[str, Any]) -> tuple[Any, Any]:
+    prepare_process()
+    from nestling.models import load, load_model_tokenizer
+
+    model = load(source, **settings)
+    model.frozen = frozen
+    model.check_state_fits()
+    return model, load_model_tokenizer(model)
+
+
+def _parse_lengths(text: str) -> list[int]:
+    try:
+        return [int(length) for length in parse_list(text) or [text]]
+    except ValueError:
+        raise InputError(f"--lengths must be numbers of tokens, such as 4096,16384; not {text!r}") from None
+
+
+def _run_lengths(run: Callable[..., list["Score"]], lengths: Sequence[int], as_json: bool) -> None:
+    with progress_bar() as update:  # The longest goes first, so that too little text shows at once.
+        by_length = {length: run(length, progress=update) for length in sorted(lengths, reverse=True)}
+    scores = [score for length in lengths for score in by_length[length]]
+    if as_json:
+        print_json({"scores": [asdict(score) for score in scores]})
+        return
+    rows = [
+        [
+            *(score.task, f"{score.length:,}", score.arm, str(score.trials)),
+            "not run" if score.accuracy is None else _with_interval(score.accuracy, score.interval, ".0%"),
+            "" if score.found is None else f"{score.found:.0%}",
+            f"{score.chance:.0%}",
+        ]
+        for score in scores
+    ]
+    print_table(["task", "tokens", "arm", "trials", "all right", "values found", "chance"], rows)
+    say("Brackets hold 95% intervals. Full attention is not run past the positions of its pretraining.")
+
+
+def _with_interval(value: float, interval: tuple[float, float] | None, form: str) -> str:
+    return f"{value:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")

@@ -1,0 +1,30 @@
+"""Opening a reader for a command that keeps a memory file."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from nestling.cli.options import check_writable
+from nestling.cli.output import warn
+from nestling.cli.process import prepare_process
+
+if TYPE_CHECKING:
+    from nestling.reader import Reader
+
+KeptMemory = Annotated[
+    Path | None, Option(metavar="FILE", help="A memory file: loaded if it exists, and saved afterwards.")
+]
+
+
+def open_reader(model: str, memory: Path | None, frozen: bool, settings: dict[str, Any]) -> "Reader":
+    """A reader that goes on from `memory` if that exists, having checked that it can be saved there."""
+    if memory and not frozen:
+        check_writable("--memory", memory)
+    prepare_process()
+    from nestling.reader import Reader
+
+    loaded = memory if memory and memory.exists() else None
+    if memory and frozen and not loaded:
+        warn(f"Warning: --memory {memory} does not exist, so reading starts with an empty memory")
+    return Reader(model, loaded, frozen, **settings)

@@ -1,0 +1,26 @@
+"""95% intervals, from scipy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.stats
+
+Interval = tuple[float, float]
+
+
+def rate_interval(successes: int, trials: int) -> Interval:
+    """Wilson's interval of a rate."""
+    low, high = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def mean_interval(values: Sequence[float]) -> Interval | None:
+    """The percentile bootstrap interval of a mean, the same on every call. One value gives none."""
+    if len(values) < 2:
+        return None
+    if min(values) == max(values):
+        return values[0], values[0]
+    result = scipy.stats.bootstrap(
+        (values,), np.mean, n_resamples=10_000, batch=500, method="percentile", rng=np.random.default_rng(0)
+    )
+    return float(result.confidence_interval.low), float(result.confidence_interval.high)
