@@ -34,6 +34,8 @@ DEEP = {
     "titans-one-token": ((3, 1, 2, 16, 32), ops.DeepRule(4), {"momentum": True}),
     "titans-flags": ((3, 90, 2, 5, 19), ops.DeepRule(7, max_rate=0.5), {"momentum": True, **FLAGS}),
     "titans-chunk-start": ((2, 150, 1, 16, 48), ops.DeepRule(64, read="chunk_start", max_rate=0.1), {"momentum": True}),
+    "titans-long-spans": ((2, 400, 1, 16, 16), ops.DeepRule(64, max_rate=0.05), {"momentum": True, "holes": True}),
+    "hope-long-spans": ((1, 330, 1, 8, 16), hope(64, ("v",)), {}),
     "ttt": ((2, 70, 2, 24, 8), ops.DeepRule(8, max_rate=0.5), {"resets": True}),
     "hope": ((2, 130, 2, 32, 32), hope(16), {}),
     "hope-one-token": ((4, 1, 1, 32, 32), hope(3), {"momentum": True, **FLAGS}),

@@ -96,7 +96,7 @@ class Head {
     return side_by_side(p.checkpoints + (index_ * p.checkpoint_count + span - 1) * p.saved_parts() * p.state_size());
   }
 
-  float* memo(Index cut) const { return offset(p.memos, (index_ * p.length + plan_.cuts[cut].first) * p.memo_width()); }
+  float* memo(Index cut) const { return offset(p.memos, (index_ * p.length + plan_.cuts[cut].first) * p.memo_width); }
 
   void copy_matrices(State to, State from) const {
     copy_or_zero(to.change, from.change, p.state_size());
@@ -134,7 +134,7 @@ class Head {
       }
     };
     want(p.dim, {p.in.q, p.in.k, p.in.v}), want(1, {p.in.rate, p.in.decay, p.in.momentum}), want(p.dim, others);
-    if (p.memos) prefetcher_.want(memo(cut), Index(plan_.cuts[cut].tokens) * p.memo_width());
+    if (p.memos) prefetcher_.want(memo(cut), Index(plan_.cuts[cut].tokens) * p.memo_width);
   }
 
   // move(a piece's own floats, the same in the whole batch's arrays, how many)
@@ -179,7 +179,7 @@ class Head {
     pair_up(cut, tokens, p.in, transfer);
     return {scratch_,         p.rule,
             tokens,           offset(p.in.readout, head_ * 2 * p.dim),
-            memories_.data(), {memo(cut), memos_filled_}};
+            memories_.data(), {memo(cut), plan_.cuts[cut].tokens * p.memo_width, memos_filled_}};
   }
 
   // The state at each cut of a span.

@@ -42,10 +42,12 @@ class Learner {
   // Reads at q after each token's write, or at the chunk's start. An empty `out` only prepares the backward pass.
   void read(Mat out, bool each_token) {
     reads_ = true, each_token_ = each_token;
+    bool computed = false;
     reading_.first_layer(scratch, memo, lesson.q, each_token ? m.trained : m.anchored, [&](Mat p) {
+      computed = true;
       if (each_token) in_.read(scratch, gates, p, lesson.q);
     });
-    if (each_token && memo.is_filled) in_.read(scratch, gates, {}, lesson.q);
+    if (each_token && !computed) in_.read(scratch, gates, {}, lesson.q);
     if (out) reading_.second_layer(out);
     if (each_token) out_.read(scratch, gates, out, reading_.a);
   }
@@ -69,6 +71,7 @@ class Learner {
       if (each_token_) out_.read_backward(scratch, d_gates, d_out, reading_.a, d_reading, d_hidden);
       reading_.times_slope(d_hidden, d_hidden);
       if (each_token_) in_.read_backward(scratch, d_gates, d_in, lesson.q, d_hidden, d_lesson.q);
+      bool computed = false;
       reading_.first_layer_backward(scratch, d_hidden, d_lesson.q, d_read);
     }
     in_.write_backward(scratch, d_gates, d_in, d_lesson.key_overlap);

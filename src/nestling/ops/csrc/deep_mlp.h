@@ -15,16 +15,18 @@ struct Weights {
   }
 };
 
-// Where the forward pass leaves products for the backward pass, in order. Without one, they are worked out again.
+// Where the forward pass leaves products for the backward pass, in order. Those that do not fit are worked out again.
 struct Memo {
   float* next = nullptr;
+  Index room = 0;
   bool is_filled = false;
 
   template <class Compute>
   Mat matrix(Scratch& scratch, int rows, int cols, Compute compute) {
-    const Mat result = next ? Mat{next, rows, cols} : scratch.take(rows, cols);
-    if (next) next += result.size();
-    if (!is_filled) compute(result);
+    const bool fits = Index(rows) * cols <= room;
+    const Mat result = fits ? Mat{next, rows, cols} : scratch.take(rows, cols);
+    if (fits) next += result.size(), room -= result.size();
+    if (!fits || !is_filled) compute(result);
     return result;
   }
 };

@@ -23,7 +23,7 @@ struct Arrays {
 
 struct Problem : Sequences {
   int dim, hidden;
-  Index chunk_size, period, span, checkpoint_count;
+  Index chunk_size, period, span, checkpoint_count, memo_width;
   Rule rule;
   Arrays in;
   const int64_t* clock;
@@ -37,18 +37,18 @@ struct Problem : Sequences {
         period(Index(call.option("period"))),
         span(Index(call.option("span"))),
         checkpoint_count(span > 0 ? (length - 1) / span : 0),
+        memo_width(span > 0 ? call.size("memos", 3) : 0),
         rule(read_rule(call)),
         in(arrays(call, "", {})),
         clock(call.integers("clock", {batch})) {
     if (chunk_size < 1 || period < 1 || period % chunk_size) throw std::invalid_argument("bad chunk lengths");
     checkpoints = call.floats("checkpoints", {batch, heads, checkpoint_count, saved_parts(), rule.memories, flat()});
-    memos = span > 0 ? call.floats("memos", {batch, heads, length, memo_width()}) : nullptr;
+    memos = span > 0 ? call.floats("memos", {batch, heads, length, memo_width}) : nullptr;
   }
 
   Index flat() const { return 2 * Index(dim) * hidden; }
   Index state_size() const { return rule.memories * flat(); }
   Index saved_parts() const { return in.momentum ? 2 : 1; }
-  int memo_width() const { return (rule.self_target ? 4 : 3) * hidden + dim; }
   Shape vectors() const { return {batch, length, heads, dim}; }
   Shape scalars() const { return {batch, length, heads}; }
   Shape state_shape() const { return {batch, heads, rule.memories, flat()}; }

@@ -7,13 +7,16 @@ from nestling.ops.deep_rule import PROJECTIONS, DeepRule, DeepState, DeepWeights
 from nestling.ops.native.kernel import Arguments, Kernel, padded
 
 SHORTEST_SPAN = 16  # Training saves the state at most once in this many tokens, and recomputes the rest.
+# From this chunk length on, training gives a little speed for a third less memory: it saves fewer states and products.
+LONG_CHUNK, LONG_SPAN = 64, 256
 
 
 def _allocate(x: Arguments) -> list[Tensor]:
     q, shape = x["q"], x["change"].shape
     kept = 1 if x["velocity"] is None else 2
     spans = (q.shape[1] - 1) // int(x["span"]) if x["span"] else 0
-    memo_width = (4 if x["self_target"] else 3) * x["w_in"].shape[3] + q.shape[3]
+    products = (1 if x["chunk_size"] >= LONG_CHUNK else 3) + int(x["self_target"])
+    memo_width = products * x["w_in"].shape[3] + q.shape[3]
     return [
         q.new_empty(q.shape),
         q.new_empty(shape),
@@ -75,7 +78,7 @@ def native_deep(
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     options = (
         *(rule.chunk_size, rule.period, rule.erase, rule.self_target, rule.read == "token", rule.max_rate),
-        max(SHORTEST_SPAN, rule.period) if training else 0,
+        max(LONG_SPAN if rule.chunk_size >= LONG_CHUNK else SHORTEST_SPAN, rule.period) if training else 0,
         *(rule.adaptive.index(name) + 1 if name in rule.adaptive else 0 for name in PROJECTIONS),
     )
     out, change, anchor, velocity, surprise, clock, *_ = _deep(
