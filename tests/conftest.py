@@ -1,5 +1,9 @@
+import os
+
 import pytest
 import torch
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # A name that is no folder is looked for on the hub.
 
 
 @pytest.fixture(autouse=True)

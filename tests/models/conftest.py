@@ -1,8 +1,10 @@
 import pytest
 
+from tests.graft.tiny import tiny_graft
 from tests.models.tiny import tiny_model
 
 
 @pytest.fixture
 def model(request, seeded):
-    return tiny_model(*getattr(request, "param", ()))
+    kind = getattr(request, "param", ())
+    return tiny_graft(levels=kind[1], lora_rank=2) if kind[:1] == ("graft",) else tiny_model(*kind)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.func import functional_call
 
-from nestling.models import NestlingForCausalLM
+from nestling.models import GraftForCausalLM, NestlingForCausalLM
 
 
 def naive_read(model, ids, sites):
@@ -15,10 +15,12 @@ def naive_read(model, ids, sites):
     The logits are differentiable with respect to the model's weights, to first order.
     """
     config = copy.deepcopy(model.config)
-    config.levels, config.backend = (), "reference"
-    static = NestlingForCausalLM(config).to(model.dtype)
-    trained = dict(model.named_parameters())
-    names = {site: f"layers.{site[0]}.mlp.{site[1]}.weight" for site in sites}
+    if isinstance(model, GraftForCausalLM):
+        static, name = model.variant(levels=()), "backbone.model.layers.{}.mlp.{}_proj.weight"
+    else:
+        config.levels, config.backend = (), "reference"
+        static, name = NestlingForCausalLM(config).to(model.dtype), "layers.{}.mlp.{}.weight"
+    trained, names = dict(model.named_parameters()), {site: name.format(*site) for site in sites}
     changes = {site: torch.zeros_like(trained[name]) for site, name in names.items()}
     sums = copy.deepcopy(changes)
 

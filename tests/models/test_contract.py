@@ -1,4 +1,4 @@
-"""The eight rules of every model, for each registered mixer with its levels on and off."""
+"""The eight rules of every model, for each registered mixer and a graft, with the levels on and off."""
 
 import copy
 
@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import nestling
 from tests.helpers import relative_error
 from tests.models.oracle import naive_read
-from tests.models.tiny import VOCAB, assert_close, every_model, gradients, tiny_model, tokens
+from tests.models.tiny import VOCAB, assert_close, every_model, every_model_and_graft, gradients, tiny_model, tokens
 
 
 def read(model, *pieces, **arguments):
@@ -40,7 +40,7 @@ def test_oracle(model):
     assert_close(gradients(model, loss_of(model, ids)), expected)
 
 
-@every_model
+@every_model_and_graft
 @torch.no_grad()
 def test_causal(model):
     places = [1, 7, 8, 9, 16, 17]
@@ -53,7 +53,7 @@ def test_causal(model):
         assert relative_error(logits[row, place], logits[0, place]) > 1e-3
 
 
-@every_model
+@every_model_and_graft
 @pytest.mark.parametrize("sizes", [[1, 2, 13, 3, 16], [1] * 18], ids=["pieces", "tokens"])
 @torch.no_grad()
 def test_split(model, sizes):
@@ -63,7 +63,7 @@ def test_split(model, sizes):
     assert_close(cache.state_dict(), expected.state_dict())
 
 
-@every_model
+@every_model_and_graft
 @torch.no_grad()
 def test_padding_changes_nothing(model):
     ids, mask = tokens(4, 30), torch.ones(4, 30, dtype=torch.bool)
@@ -79,7 +79,7 @@ def test_padding_changes_nothing(model):
         assert_close(torch.cat([logits[row, mask[row]], after[row]]), alone)
 
 
-@every_model
+@every_model_and_graft
 @torch.no_grad()
 def test_a_packed_document_equals_itself_alone(model):
     packings, ids = [[7, 1, 24], [16, 16], [11, 21]], tokens(3, 32)
@@ -98,7 +98,7 @@ def test_a_packed_document_equals_itself_alone(model):
     assert_close(torch.cat([model(x, position_ids=at, cache=cache).logits for x, at in cuts], 1), output.logits)
 
 
-@every_model
+@every_model_and_graft
 @torch.no_grad()
 def test_bounded(model):
     cache = model.new_cache(2)
@@ -109,10 +109,10 @@ def test_bounded(model):
     for tensor in cache.state_dict().values():
         assert tensor.isfinite().all()
         assert tensor.dtype in (torch.float32, torch.long, torch.bool)
-    assert (cache.nbytes == size) == model.layers[0].mixer.bounded
+    assert (cache.nbytes == size) == model.bounded
 
 
-@every_model
+@every_model_and_graft
 @torch.no_grad()
 def test_explicit(model):
     _, cache = read(model, tokens(2, 11))
@@ -123,7 +123,7 @@ def test_explicit(model):
     assert_close(dict(model.state_dict()), dict(weights), 0)
 
 
-@every_model
+@every_model_and_graft
 @torch.no_grad()
 def test_portable(model, tmp_path):
     pieces = tokens(2, 20).split(5, 1)
@@ -140,7 +140,7 @@ def test_portable(model, tmp_path):
     assert_close(torch.cat(logits, 1), expected, 1e-6)
 
 
-@every_model
+@every_model_and_graft
 def test_grad_modes_agree(model):
     pieces = tokens(2, 26).split([3, 17, 6], 1)
     expected, _ = read(model, *pieces)
@@ -154,7 +154,7 @@ def test_grad_modes_agree(model):
     assert all(weight.grad is None for weight in model.parameters())
 
 
-@every_model
+@every_model_and_graft
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(model, dtype):
     """Rounding is amplified where a norm follows a small read, so the gradients' limit is in units of the precision."""
@@ -187,14 +187,16 @@ def process_group():
     dist.destroy_process_group()
 
 
-@every_model
+@every_model_and_graft
 def test_distributed(model, process_group):
     parallel, ids = DistributedDataParallel(model), tokens(2, 20)
     expected = gradients(model, loss_of(model, ids))
     for _ in range(2):  # The second step fails if a weight was unused, or was marked ready twice.
         model.zero_grad()
         loss_of(parallel, ids).backward()
-    assert_close({name: weight.grad for name, weight in model.named_parameters()}, expected, 1e-6)
+    assert_close(
+        {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}, expected, 1e-6
+    )
 
 
 def check_compiled(model, backend):
@@ -205,7 +207,7 @@ def check_compiled(model, backend):
     assert_close(gradients(model, loss), gradients(model, expected))
 
 
-@every_model
+@every_model_and_graft
 def test_compile(model):
     check_compiled(model, "aot_eager")
 

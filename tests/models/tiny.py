@@ -10,12 +10,15 @@ from tests.helpers import relative_error
 VOCAB = 40
 LEVELS = (8, 16)
 
-every_model = pytest.mark.parametrize(
-    "model",
-    [(mixer, levels) for mixer in memory.names() for levels in ((), LEVELS)],
-    ids=lambda case: f"{case[0]}-{'levels' if case[1] else 'static'}",
-    indirect=True,
-)
+
+def _every(kinds):
+    cases = [(kind, levels) for kind in kinds for levels in ((), LEVELS)]
+    ids = [f"{kind}-{'levels' if levels else 'static'}" for kind, levels in cases]
+    return pytest.mark.parametrize("model", cases, ids=ids, indirect=True)
+
+
+every_model = _every(memory.names())
+every_model_and_graft = _every([*memory.names(), "graft"])
 
 
 def tiny_config(mixer="gated_delta", levels=LEVELS, **settings):
@@ -38,7 +41,8 @@ def tokens(*shape):
 
 
 def gradients(model, loss):
-    return dict(zip(dict(model.named_parameters()), torch.autograd.grad(loss, model.parameters()), strict=True))
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))
 
 
 def assert_close(a, b, limit=1e-4):

@@ -51,7 +51,7 @@ def needles(
     opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
     from nestling import evals
 
-    options = {"tasks": parse_list(tasks), "trials": trials, "full_trials": full_trials, "seed": seed}
+    options: dict[str, Any] = {"tasks": parse_list(tasks), "trials": trials, "full_trials": full_trials, "seed": seed}
     _run_lengths(partial(evals.needles, *opened, found, **options), sizes, as_json)
 
 
@@ -76,7 +76,7 @@ def babilong(
     opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
     from nestling import evals
 
-    options = {"questions": questions, "trials": trials, "full_trials": full_trials, "seed": seed}
+    options: dict[str, Any] = {"questions": questions, "trials": trials, "full_trials": full_trials, "seed": seed}
     _run_lengths(partial(evals.babilong, *opened, found, **options), sizes, as_json)
 
 

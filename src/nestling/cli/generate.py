@@ -44,7 +44,7 @@ def generate(
     from nestling.reader import Reader
 
     on_text = None if as_json else partial(say, end="")
-    reader = Reader(model, memory, frozen, **graft_settings(window, sinks, levels, assignments))
+    reader = Reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments))
     text = reader.generate(prompt, max_new_tokens, temperature, top_p, seed, on_text)
     if as_json:
         print_json({"text": text})

@@ -27,4 +27,4 @@ def open_reader(model: str, memory: Path | None, frozen: bool, settings: dict[st
     loaded = memory if memory and memory.exists() else None
     if memory and frozen and not loaded:
         warn(f"Warning: --memory {memory} does not exist, so reading starts with an empty memory")
-    return Reader(model, loaded, frozen, **settings)
+    return Reader(model, loaded, frozen, settings)

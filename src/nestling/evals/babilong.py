@@ -39,7 +39,7 @@ def babilong(
 
 
 def babi_task(path: Path, trials: int, random: Random) -> Task:
-    """An answer counts by the first of the file's possible answers that it names. Chance is the commonest one's share."""
+    """A reply counts by the first of the file's answers that it names. Chance is the commonest answer's share."""
     stories = read_babi(path)
     if not 0 < trials <= len(stories):
         raise InputError(f"trials must be from 1 to the {len(stories):,} questions of {path}, not {trials}")

@@ -125,7 +125,7 @@ class _Haystack:
             raise InputError(
                 f"a length of {self.length} is too short: the task itself takes {self.length - filler + 1}"
             )
-        ids, used, places = [], 0, []
+        ids, used, places = list[int](), 0, []
         for depth, sentence in sorted(sentences, key=lambda pair: pair[0]):
             places.append(max(used, self._break_before(max(1, round(depth * filler)))))
             ids, used = ids + self.ids[used : places[-1]] + sentence, places[-1]

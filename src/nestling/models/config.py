@@ -36,6 +36,7 @@ class NestlingConfig(LevelConfig):
         level_layers: Sequence[int] | None = None,
         level_matrices: Sequence[str] = ("down",),
         level_rank: int | None = None,
+        level_rule: str = "clipped",
         level_rate: float | Sequence[float] = 0.015,
         level_decay: float | Sequence[float] = 0.005,
         chunk_size: int | None = None,
@@ -52,7 +53,15 @@ class NestlingConfig(LevelConfig):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            levels, level_layers, level_matrices, level_rank, level_rate, level_decay, format_version, **kwargs
+            levels,
+            level_layers,
+            level_matrices,
+            level_rank,
+            level_rule,
+            level_rate,
+            level_decay,
+            format_version,
+            **kwargs,
         )
         check_count("hidden_size", hidden_size)
         self.mixer, self.mixer_options, self.backend = mixer, mixer_options or {}, backend

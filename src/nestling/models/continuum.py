@@ -91,10 +91,10 @@ class Continuum:
             rows, labels = self._flags(whole), _labels(ids, following)
             if targets is not None:  # The other rows' errors are dropped, so they may as well be the outer loss's.
                 labels = torch.where(rows[:, None], labels, targets)
-            output, self.states, gradients = self._learning_pass(
+            output, self.states, gradients, loss = self._learning_pass(
                 x, ids, self.states, self.learned, round_.mask, reset, targets, labels
             )
-            self.learned = self.levels.step(self.learned, gradients, rows, keep_pairs=self.differentiable)
+            self.learned = self.levels.step(self.learned, gradients, loss, rows, keep_pairs=self.differentiable)
             self._empty_chunks(whole)
         else:
             output = self._pass(x, ids, targets, round_.mask, reset)
@@ -131,15 +131,17 @@ class Continuum:
         reset: Tensor | None,
         targets: Tensor | None,
         labels: Tensor,
-    ) -> tuple[Tensor, list[State], dict[Place, Pairs]]:
-        """Read a chunk: its readout, the states after it, and each adapted matrix's gradient of its mean loss."""
+    ) -> tuple[Tensor, list[State], dict[Place, Pairs], Tensor]:
+        """Read a chunk: its readout, the states after it, each adapted matrix's gradient, and the mean loss [B]."""
         taps = self.levels.taps(learned.map(_ordinary), record=True)
         x = _ordinary(x) if self.differentiable else _ordinary(x).detach()
         with torch.enable_grad():
             hidden, states = self.stack(
                 x, _ordinary(ids), [state.map(_ordinary) for state in states], mask, reset, taps
             )
-            output, error = self.readout.with_error(hidden, None if targets is None else targets.clone(), labels)
+            output, losses, error = self.readout.with_error(
+                hidden, None if targets is None else targets.clone(), labels
+            )
         inputs, outputs = zip(*(tap.release() for tap in taps.values()), strict=True)
         # Asking for the matrices' outputs alone stops the backward pass at the lowest, and skips all weights.
         with no_autocast(hidden):
@@ -147,7 +149,12 @@ class Continuum:
         gradients = {
             place: Pairs(z, e.to(z.dtype) / self.length) for place, z, e in zip(taps, inputs, errors, strict=True)
         }
-        return output, states if self.differentiable else [state.detach() for state in states], gradients
+        return (
+            output,
+            states if self.differentiable else [state.detach() for state in states],
+            gradients,
+            losses.mean(1),
+        )
 
     def _append(self, x: Tensor, ids: Tensor, counts: list[int]) -> None:
         """Add each row's first `counts` tokens to its open chunk."""
@@ -175,10 +182,10 @@ class Continuum:
         reset = chunk["resets"][:, None] & (torch.arange(self.length, device=rows.device) == 0)
         x = chunk["inputs"].to(next(iter(self.levels.weights.values())).dtype)
         starts = [state.select(rows) for state in self.starts]
-        *_, gradients = self._learning_pass(
+        *_, gradients, loss = self._learning_pass(
             x, chunk["tokens"], starts, learned, None, reset if reset.any() else None, labels, labels
         )
-        learned = self.levels.step(learned, gradients, torch.ones_like(rows, dtype=torch.bool), keep_pairs=False)
+        learned = self.levels.step(learned, gradients, loss, torch.ones_like(rows, dtype=torch.bool), keep_pairs=False)
         self.learned = LevelState({name: old.index_copy(0, rows, learned[name]) for name, old in self.learned.items()})
         self._empty_chunks(closing)
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from nestling.errors import InputError
 
 FORMAT_VERSION = 1
+RULES = ("clipped", "whitened")
 MATRICES = ("gate", "up", "down")
 
 
@@ -22,14 +23,16 @@ class LevelConfig(PreTrainedConfig):
         level_layers: the layers that adapt. By default the upper ones.
         level_matrices: which of their MLPs' "gate", "up" and "down" adapt.
         level_rank: limits the rank, and so the size, of each change.
-        level_rate: the longest step, as a share of the trained matrix's norm. One number, or one for each level.
+        level_rule: the inner optimiser, "clipped" or "whitened". docs/levels.md has both.
+        level_rate: the longest clipped step as a share of the trained matrix's norm, or the share of a chunk's loss
+            that its whitened steps would remove. One number, or one for each level.
         level_decay: the share of a change that each update forgets. One number, or one for each level.
     """
 
     has_no_defaults_at_init = True  # Save every setting, so that a later default cannot change a trained model.
     keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
 
-    defining: ClassVar[tuple[str, ...]] = ("levels", "level_matrices", "level_rank")
+    defining: ClassVar[tuple[str, ...]] = ("levels", "level_matrices", "level_rank", "level_rule")
     """The settings that change what a memory means, besides the shapes of the weights."""
 
     hidden_size: int
@@ -43,6 +46,7 @@ class LevelConfig(PreTrainedConfig):
         level_layers: Sequence[int] | None,
         level_matrices: Sequence[str],
         level_rank: int | None,
+        level_rule: str,
         level_rate: float | Sequence[float],
         level_decay: float | Sequence[float],
         format_version: int,
@@ -55,7 +59,7 @@ class LevelConfig(PreTrainedConfig):
                 "upgrade nestling"
             )
         super().__init__(**kwargs)
-        self.format_version = format_version
+        self.format_version, self.level_rule = format_version, level_rule
         self.levels, self.level_layers, self.level_matrices = map(_tupled, (levels, level_layers, level_matrices))
         self.level_rank, self.level_rate, self.level_decay = level_rank, _tupled(level_rate), _tupled(level_decay)
 
@@ -104,6 +108,8 @@ class LevelConfig(PreTrainedConfig):
         if self.level_layers is not None:
             _check_choice("level_layers", self.level_layers, range(self.num_hidden_layers))
         _check_choice("level_matrices", self.level_matrices, MATRICES)
+        if self.level_rule not in RULES:
+            raise InputError(f"level_rule must be one of {list(RULES)}, not {self.level_rule!r}")
         if self.levels:
             self.for_each_level("level_rate")
             self.for_each_level("level_decay")

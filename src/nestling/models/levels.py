@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nestling import ops
 from nestling.memory import State
+from nestling.models.whitened import Moments, whitened_step
 from nestling.ops.backends import no_autocast, working_dtype
 
 _MERGED_TOKENS = 64
@@ -66,6 +67,7 @@ class LevelState(State):
     - `chunks` [B]: fastest chunks closed since the document began. `updates` [B,levels] and `skipped` [B] count.
     - `change.SITE` [B,out,in]: what is added to the trained matrix.
     - `gradient.SITE` [B,out,in], for the slower levels: the part of their chunk's mean gradient known so far.
+      Under the whitened rule it holds their steps so far, and `mean`, `variance` and `power` hold the `Moments`.
     - `kept.SITE` [B,1,1], `inputs.SITE` and `errors.SITE`, for the fastest level within a training segment: the
       change is then `kept * change + errors^T inputs`, so that the graph holds one matrix and not one a chunk.
     """
@@ -141,12 +143,14 @@ class Levels:
 
         E = (1 - decay) E - rate |W| clip(|W| G),    clip(U) = U / max(1, |U|)
 
-    G is the gradient of the chunk's mean loss, so |E| never passes |W| rate / decay.
+    G is the gradient of the chunk's mean loss, so |E| never passes |W| rate / decay. That is the "clipped" `rule`.
+    Under "whitened", every fastest chunk adds a `whitened_step`, which a slower level holds back until its own closes.
     """
 
     chunks: Sequence[int]
     rates: Sequence[float]
     decays: Sequence[float]
+    rule: str
     rank: int | None
     sites: Sequence[Site]
     weights: Mapping[Place, Tensor]
@@ -161,6 +165,9 @@ class Levels:
             shape = (batch, width_out, min(width_in, self.rank or width_in))
             for kind in ("change", "gradient") if site.level else ("change",):
                 state[f"{kind}.{site.name}"] = weight.new_zeros(shape, dtype=working_dtype(weight))
+            if self.rule == "whitened":
+                for kind, width in zip(Moments._fields, (shape[2], shape[2], width_out), strict=True):
+                    state[f"{kind}.{site.name}"] = weight.new_zeros(batch, 1, width, dtype=working_dtype(weight))
         return state
 
     def taps(self, state: LevelState, record: bool) -> dict[Place, Tap]:
@@ -171,9 +178,11 @@ class Levels:
         }
 
     @torch.no_grad()
-    def step(self, state: LevelState, gradients: Mapping[Place, Pairs], rows: Tensor, keep_pairs: bool) -> LevelState:
-        """Close a fastest chunk in the `rows` [B] that are true, given the gradients of its mean loss."""
-        sound = rows & torch.stack([pairs.is_finite() for pairs in gradients.values()]).all(0)
+    def step(
+        self, state: LevelState, gradients: Mapping[Place, Pairs], loss: Tensor, rows: Tensor, keep_pairs: bool
+    ) -> LevelState:
+        """Close a fastest chunk in the `rows` [B] that are true, given its mean `loss` [B] and the gradients."""
+        sound = rows & loss.isfinite() & torch.stack([pairs.is_finite() for pairs in gradients.values()]).all(0)
         if not sound.all():
             blank = ~sound[:, None, None]
             gradients = {place: Pairs(*(x.masked_fill(blank, 0) for x in pairs)) for place, pairs in gradients.items()}
@@ -185,7 +194,9 @@ class Levels:
         state = LevelState(state, chunks=chunks, **counts)
         with no_autocast(rows):
             for site in self.sites:
-                if site.level:
+                if self.rule == "whitened":
+                    self._step_whitened(state, site, gradients[site.place], loss, sound, due[site.level][:, None, None])
+                elif site.level:
                     self._step_slower(state, site, gradients[site.place], due[site.level][:, None, None])
                 else:
                     self._step_fastest(state, site, gradients[site.place], sound[:, None, None], keep_pairs)
@@ -226,6 +237,23 @@ class Levels:
             state[f"change.{site.name}"] = torch.addcmul(kept * state[f"change.{site.name}"], size, total)
             total = total.masked_fill(due, 0)
         state[f"gradient.{site.name}"] = total
+
+    def _step_whitened(self, state: State, site: Site, pairs: Pairs, loss: Tensor, sound: Tensor, due: Tensor) -> None:
+        names = [f"{kind}.{site.name}" for kind in Moments._fields]
+        moments = Moments(*(state[name] for name in names)).updated(*pairs, state["chunks"], sound)
+        state.update(zip(names, moments, strict=True))
+        decrease = self.rates[site.level] * loss.to(moments.mean.dtype) / len(self.sites)
+        norm = torch.linalg.vector_norm(self.weights[site.place], dtype=decrease.dtype)
+        direction, size = whitened_step(pairs.errors.mT @ pairs.inputs, moments, decrease, norm)
+        step = direction.mul_(size)
+        if site.level:
+            step += state[f"gradient.{site.name}"]
+            state[f"gradient.{site.name}"] = step
+            if not due.any():
+                return
+            state[f"gradient.{site.name}"], step = step * ~due, step * due
+        kept = (1 - self.decays[site.level] * due.to(step.dtype)) ** (self.chunks[site.level] // self.chunks[0])
+        state[f"change.{site.name}"] = step.addcmul_(kept, state[f"change.{site.name}"])
 
     def _coefficients(self, site: Site, gradient_norm: Tensor, due: Tensor) -> tuple[Tensor, Tensor]:
         """`kept` and `size` [B,1,1] of `E = kept E + size G`, which are 1 and 0 in rows that are not due."""

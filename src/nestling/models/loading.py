@@ -26,7 +26,7 @@ def load(folder: str | Path, **settings: Any) -> StreamingModel:
     if saved.get("model_type") == GraftConfig.model_type:
         return GraftForCausalLM.from_folder(Path(folder), GraftConfig.from_saved(saved, folder)).variant(**settings)
     if saved.get("model_type") != NestlingConfig.model_type:
-        return graft(folder, **{"memory": None} | settings)
+        return graft(folder, **GraftConfig.checked_settings({"memory": None} | settings))
     if settings:
         raise InputError(f"{folder} was trained from scratch, so it takes no graft setting such as {min(settings)!r}")
     return _load_trained(Path(folder), NestlingConfig.from_saved(saved, folder))
@@ -42,9 +42,9 @@ def load_model_tokenizer(model: StreamingModel) -> PreTrainedTokenizerBase:
     folder = model.config.name_or_path
     if (Path(folder) / "tokenizer.json").is_file():
         return load_tokenizer(folder)
-    if isinstance(model, GraftForCausalLM) and (base := model.config.base):
-        if not Path(base).is_dir() or any(Path(base).glob("tokenizer*")):
-            return load_tokenizer(base, model.config.revision)
+    base = model.config.base if isinstance(model, GraftForCausalLM) else None
+    if base and (not Path(base).is_dir() or any(Path(base).glob("tokenizer*"))):
+        return load_tokenizer(base, model.config.revision)
     raise InputError(f"{folder} has no tokenizer.json; save the model's tokenizer there")
 
 

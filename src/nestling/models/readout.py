@@ -24,17 +24,18 @@ class Readout:
     def __call__(self, hidden: Tensor, targets: Tensor | None) -> Tensor:
         return hidden if self.defer and targets is None else self._from_logits(self.head(hidden), targets)
 
-    def with_error(self, hidden: Tensor, targets: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The same, and the gradient [B,T,D] of the summed loss of `labels` with respect to `hidden`."""
+    def with_error(self, hidden: Tensor, targets: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, the losses [B,T] of `labels`, and the gradient [B,T,D] of their sum with respect to `hidden`."""
         if targets is not None and isinstance(self.head, nn.Linear) and ((targets == labels) | (targets < 0)).all():
             logits = self.head(hidden.detach())
             losses, slope = self._losses_and_slope(logits, labels)
             error = ops.linear(slope, self.head.weight.detach().T).to(hidden.dtype)
-            return _KnownSlopes.apply(losses, logits, slope, hidden, error).masked_fill(targets < 0, 0), error
+            return _KnownSlopes.apply(losses, logits, slope, hidden, error).masked_fill(targets < 0, 0), losses, error
         logits = self.head(hidden)
         with no_autocast(hidden):
-            (error,) = torch.autograd.grad(logits, hidden, self._losses_and_slope(logits, labels)[1], retain_graph=True)
-        return hidden if self.defer and targets is None else self._from_logits(logits, targets), error
+            losses, slope = self._losses_and_slope(logits, labels)
+            (error,) = torch.autograd.grad(logits, hidden, slope, retain_graph=True)
+        return hidden if self.defer and targets is None else self._from_logits(logits, targets), losses, error
 
     def _from_logits(self, logits: Tensor, targets: Tensor | None) -> Tensor:
         return logits if targets is None else ops.cross_entropy(logits, targets, backend=self.backend)

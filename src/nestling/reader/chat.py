@@ -57,7 +57,7 @@ def _spell(tokenizer: PreTrainedTokenizerBase, frame: list[str], said: list[str]
     """Tokenise the frame with `said` in its gaps. Only the frame can spell a special token."""
     markers = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
     pattern = re.compile("(" + "|".join(map(re.escape, sorted(markers, key=len, reverse=True) or ["\0"])) + ")")
-    ids, text = [], ""
+    ids, text = list[int](), ""
     for part, following in zip(frame, [*said, ""], strict=True):
         *pairs, rest = pattern.split(part)
         for before, marker in zip(pairs[::2], pairs[1::2], strict=True):

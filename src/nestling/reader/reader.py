@@ -1,7 +1,7 @@
 """A model with one stream of text behind it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -33,11 +33,14 @@ class Reader:
     """
 
     def __init__(
-        self, folder: str | Path, memory: str | Path | None = None, frozen: bool = False, **settings: Any
+        self,
+        folder: str | Path,
+        memory: str | Path | None = None,
+        frozen: bool = False,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
-        if memory is not None and is_pretrained(folder):
-            settings = graft_settings(Path(memory)) | settings
-        model = load(folder, **settings)
+        adopted = graft_settings(Path(memory)) if memory is not None and is_pretrained(folder) else {}
+        model = load(folder, **adopted | dict(settings or {}))
         self._open(model, load_model_tokenizer(model), memory, frozen)
 
     @classmethod

@@ -1,7 +1,7 @@
 """The page of `read --report`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,7 +79,7 @@ class ReadingPage:
             f"every {length} tokens": [(x, 100 * sizes[level]) for x, sizes in self.drift]
             for level, length in enumerate(self.levels)
         }
-        charts = {
+        charts: dict[str, tuple[Mapping[str, Points], str]] = {
             "Loss along the text": (losses, "nats a token"),
             "Gain over the controls": (gains, "nats a token"),
             "Drift of each level": (drift, "% of the trained weights' norm"),

@@ -50,6 +50,14 @@ class Example(NamedTuple):
     answered: int
 
 
+class _Spelled(NamedTuple):
+    """An `Example` that is still only tokens."""
+
+    needle: list[int]
+    question: list[int]
+    answered: int
+
+
 @dataclass(frozen=True)
 class Lessons:
     """Passages `ids` [N,L], with their `hidden` states [N,L,D] under the window and `teacher` ones without it."""
@@ -100,43 +108,42 @@ def prepare_lessons(
 ) -> Lessons:
     """Read `shape` = (passages, length) from all along the tokens `text`, with `facts` facts branching off each passage."""
     passages, length = shape
-    student, teacher = bare_backbone(model, model.config.window), bare_backbone(model, None)
-    random, rows, examples = Random(seed), [], []
+    random, parts = Random(seed), list[Lessons]()
     for number in range(passages):
         start = len(text) * number // passages
-        ids = torch.tensor(
-            [[start_token_id(tokenizer), *text[start : start + length - 1].tolist()]], device=model.device
-        )
-        caches, hidden, taught = (student.new_cache(), teacher.new_cache()), [], []
-        segments = ids.split(_SEGMENT, 1)
-        needles: dict[int, Stretch] = {}
-        questions: dict[int, Stretch] = {}
-        spelled = sorted((_spell_fact(tokenizer, random) for _ in range(facts)), key=lambda fact: len(fact[1]))
-        for done, segment in enumerate(segments):
-            hidden.append(student.hidden_states(segment, caches[0])[0])
-            taught.append(teacher.hidden_states(segment, caches[1])[0])
-            # A question branches off half a passage away from its needle, so that the two share no context.
-            for stretches, kind, turn in (
-                (needles, 0, done),
-                (questions, 1, (done + len(segments) // 2) % len(segments)),
-            ):
-                chosen = range(facts * turn // len(segments), facts * (turn + 1) // len(segments))  # of like lengths
-                branches = _branch(student, caches[0], [spelled[fact][kind] for fact in chosen])
-                stretches.update(zip(chosen, branches, strict=True))
-            progress((number + (done + 1) / len(segments)) / passages)
-        examples += [Example(needles[fact], questions[fact], spelled[fact][2]) for fact in range(facts)]
-        rows.append((ids[0], torch.cat(hidden).float(), torch.cat(taught).float()))
-    all_ids, all_hidden, all_taught = map(torch.stack, zip(*rows, strict=True))
-    return Lessons(all_ids, all_hidden, all_taught, examples)
+        ids = torch.tensor([[start_token_id(tokenizer), *text[start : start + length - 1]]], device=model.device)
+        spelled = sorted((_spell_fact(tokenizer, random) for _ in range(facts)), key=lambda fact: len(fact.question))
+        parts.append(_read_passage(model, ids, spelled, lambda done: progress((len(parts) + done) / passages)))
+    ids, hidden, teacher = (torch.cat([getattr(part, name) for part in parts]) for name in ("ids", "hidden", "teacher"))
+    return Lessons(ids, hidden, teacher, [example for part in parts for example in part.examples])
 
 
-def _spell_fact(tokenizer: PreTrainedTokenizerBase, random: Random) -> tuple[list[int], list[int], int]:
-    """The tokens of a new fact's needle, those of its question with the answer, and how many the answer has."""
+def _read_passage(
+    model: GraftForCausalLM, ids: Tensor, facts: list[_Spelled], progress: Callable[[float], None]
+) -> Lessons:
+    """Facts branch off the passage ids [1,L] in batches, so neighbours in `facts` had better be of like lengths."""
+    student, teacher = bare_backbone(model, model.config.window), bare_backbone(model, None)
+    cache, teacher_cache, segments = student.new_cache(), teacher.new_cache(), ids.split(_SEGMENT, 1)
+    count, hidden, taught, needles, questions = len(segments), [], [], [], []
+    batches = [facts[len(facts) * turn // count : len(facts) * (turn + 1) // count] for turn in range(count)]
+    for turn, segment in enumerate(segments):
+        hidden.append(student.hidden_states(segment, cache).float())
+        taught.append(teacher.hidden_states(segment, teacher_cache).float())
+        needles += _branch(student, cache, [fact.needle for fact in batches[turn]])
+        # A question branches off half a passage away from its needle, so that the two share no context.
+        questions.append(_branch(student, cache, [fact.question for fact in batches[(turn + count // 2) % count]]))
+        progress((turn + 1) / count)
+    asked = [question for turn in range(count) for question in questions[turn - count // 2]]
+    examples = list(map(Example, needles, asked, [fact.answered for fact in facts]))
+    return Lessons(ids, torch.cat(hidden, 1), torch.cat(taught, 1), examples)
+
+
+def _spell_fact(tokenizer: PreTrainedTokenizerBase, random: Random) -> _Spelled:
     fact = training_fact(random, *draw_keys(random, 1))
     question = random.choice(_BREAKS) + fact.question
     answered = encode(tokenizer, question + fact.answer)
     length = max(1, len(answered) - len(encode(tokenizer, question)))
-    return encode(tokenizer, random.choice(_BREAKS) + fact.needle), answered, length
+    return _Spelled(encode(tokenizer, random.choice(_BREAKS) + fact.needle), answered, length)
 
 
 def _branch(model: GraftForCausalLM, cache: NestlingCache, rows: list[list[int]]) -> list[Stretch]:

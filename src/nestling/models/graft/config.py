@@ -52,10 +52,11 @@ class GraftConfig(LevelConfig):
         lora_rank: int | None = None,
         levels: Sequence[int] = (256, 1024),
         level_layers: Sequence[int] | None = None,
-        level_matrices: Sequence[str] = ("down",),
+        level_matrices: Sequence[str] = ("up", "down"),
         level_rank: int | None = None,
-        level_rate: float | Sequence[float] = 0.001,
-        level_decay: float | Sequence[float] = 0.005,
+        level_rule: str = "whitened",
+        level_rate: float | Sequence[float] = 0.22,
+        level_decay: float | Sequence[float] = 0.01,
         backend: str = "auto",
         bos_token_id: int | None = None,
         eos_token_id: int | list[int] | None = None,
@@ -65,7 +66,15 @@ class GraftConfig(LevelConfig):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            levels, level_layers, level_matrices, level_rank, level_rate, level_decay, format_version, **kwargs
+            levels,
+            level_layers,
+            level_matrices,
+            level_rank,
+            level_rule,
+            level_rate,
+            level_decay,
+            format_version,
+            **kwargs,
         )
         self.base, self.revision, self.base_fingerprint = base, revision, base_fingerprint
         self.vocab_size, self.hidden_size, self.num_hidden_layers = vocab_size, hidden_size, num_hidden_layers

@@ -67,7 +67,7 @@ class GraftForCausalLM(StreamingModel):
     def bounded(self) -> bool:
         return self.config.window is not None
 
-    def variant(self, **settings: Any) -> Self:
+    def variant(self, /, **settings: Any) -> Self:
         """The graft with other settings, such as `window=1024` or `memory=None`. It shares this one's weights."""
         if not settings:
             return self
