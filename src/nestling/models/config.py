@@ -18,7 +18,7 @@ class NestlingConfig(LevelConfig):
         mixer: one of `nestling.memory.names()`. It gets `chunk_size`, `hidden`, `window`, `backend` and
             `mixer_options`.
         intermediate_size: the MLP's width. By default 8/3 of `hidden_size`, rounded up to a multiple of 32.
-        levels: see `LevelConfig`, also for the `level_` settings. The upper half of the layers adapts by default.
+        levels: see `LevelConfig`, also for the `level_` settings.
     """
 
     model_type = "nestling"

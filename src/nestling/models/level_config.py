@@ -20,7 +20,7 @@ class LevelConfig(PreTrainedConfig):
 
     Args:
         levels: the levels' chunk lengths, fastest first, each dividing the next. () gives a static MLP.
-        level_layers: the layers that adapt. By default the upper ones.
+        level_layers: the layers that adapt. By default the upper half.
         level_matrices: which of their MLPs' "gate", "up" and "down" adapt.
         level_rank: limits the rank, and so the size, of each change.
         level_rule: the inner optimiser, "clipped" or "whitened". docs/levels.md has both.

@@ -121,7 +121,7 @@ def prepare_lessons(
 def _read_passage(
     model: GraftForCausalLM, ids: Tensor, facts: list[_Spelled], progress: Callable[[float], None]
 ) -> Lessons:
-    """Facts branch off the passage ids [1,L] in batches, so neighbours in `facts` had better be of like lengths."""
+    """Facts branch off the passage ids [1,L] in batches, so `facts` should be sorted by length."""
     student, teacher = bare_backbone(model, model.config.window), bare_backbone(model, None)
     cache, teacher_cache, segments = student.new_cache(), teacher.new_cache(), ids.split(_SEGMENT, 1)
     count, hidden, taught, needles, questions = len(segments), [], [], [], []

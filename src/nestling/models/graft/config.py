@@ -30,7 +30,7 @@ class GraftConfig(LevelConfig):
         sinks: how many of a document's first tokens stay in view.
         memory: "gated_delta" keeps what leaves the window, in `memory_heads` matrices of `memory_features` rows.
         lora_rank: adds LoRA of this rank to the attention projections.
-        levels: see `LevelConfig`, also for the `level_` settings. The upper two thirds of the layers adapt by default.
+        levels: see `LevelConfig`, also for the `level_` settings.
     """
 
     model_type = "nestling_graft"
@@ -115,11 +115,6 @@ class GraftConfig(LevelConfig):
     @property
     def state_count(self) -> int:
         return self.num_hidden_layers + self.has_memory
-
-    def adapted_layers(self) -> list[int]:
-        if self.levels and not self.level_layers:
-            return list(range(self.num_hidden_layers // 3, self.num_hidden_layers))
-        return super().adapted_layers()
 
     def check(self) -> None:
         for name in ("vocab_size", "hidden_size", "num_hidden_layers", "memory_heads", "memory_features"):
