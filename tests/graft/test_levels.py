@@ -97,3 +97,16 @@ def test_checkpointing():
     model.backbone.model.layers[0].input_layernorm.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_close(gradients(model, loss), expected, 1e-6)
     assert calls == [1]
+
+
+@torch.no_grad()
+def test_noise_and_one_repeated_token_are_skipped_and_counted():
+    model, ids = tiny_graft(levels=(64,), memory=None), tokens(3, 65)
+    ids[0] = 3
+    losses = model.score(ids[:, :-1], ids[:, 1:], cache := model.new_cache(3)).mean(1)
+    assert cache.skipped.tolist() == [1, 0, 0]
+    model.config.level_noise = float(losses[1:].mean())
+    model.score(ids[:, :-1], ids[:, 1:], cache := model.new_cache(3))
+    skipped = [True, *(losses[1:] > model.config.level_noise).tolist()]
+    assert cache.skipped.bool().tolist() == skipped
+    assert (model.levels().drift(cache.progress.learned)[:, 0] == 0).tolist() == skipped

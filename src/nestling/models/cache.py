@@ -42,7 +42,7 @@ class NestlingCache(Cache):
 
     @property
     def skipped(self) -> Tensor | None:
-        """How many chunks of each row [B] were not learned from, because their gradient was not finite."""
+        """How many chunks of each row [B] were not learned from, being noise or having no finite gradient."""
         return self.progress.learned["skipped"] if self.progress else None
 
     @property

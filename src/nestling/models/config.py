@@ -39,6 +39,7 @@ class NestlingConfig(LevelConfig):
         level_rule: str = "clipped",
         level_rate: float | Sequence[float] = 0.015,
         level_decay: float | Sequence[float] = 0.005,
+        level_noise: float | None = None,
         chunk_size: int | None = None,
         hidden: int | None = None,
         window: int | None = None,
@@ -60,6 +61,7 @@ class NestlingConfig(LevelConfig):
             level_rule,
             level_rate,
             level_decay,
+            level_noise,
             format_version,
             **kwargs,
         )

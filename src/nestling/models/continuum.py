@@ -94,7 +94,7 @@ class Continuum:
             output, self.states, gradients, loss = self._learning_pass(
                 x, ids, self.states, self.learned, round_.mask, reset, targets, labels
             )
-            self.learned = self.levels.step(self.learned, gradients, loss, rows, keep_pairs=self.differentiable)
+            self.learned = self.levels.step(self.learned, gradients, labels, loss, rows, keep_pairs=self.differentiable)
             self._empty_chunks(whole)
         else:
             output = self._pass(x, ids, targets, round_.mask, reset)
@@ -185,7 +185,9 @@ class Continuum:
         *_, gradients, loss = self._learning_pass(
             x, chunk["tokens"], starts, learned, None, reset if reset.any() else None, labels, labels
         )
-        learned = self.levels.step(learned, gradients, loss, torch.ones_like(rows, dtype=torch.bool), keep_pairs=False)
+        learned = self.levels.step(
+            learned, gradients, labels, loss, torch.ones_like(rows, dtype=torch.bool), keep_pairs=False
+        )
         self.learned = LevelState({name: old.index_copy(0, rows, learned[name]) for name, old in self.learned.items()})
         self._empty_chunks(closing)
 

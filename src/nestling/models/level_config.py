@@ -27,6 +27,8 @@ class LevelConfig(PreTrainedConfig):
         level_rate: the longest clipped step as a share of the trained matrix's norm, or the share of a chunk's loss
             that its whitened steps would remove. One number, or one for each level.
         level_decay: the share of a change that each update forgets. One number, or one for each level.
+        level_noise: a chunk is skipped if its mean loss is above this many nats, or if it only repeats a few tokens.
+            None learns from every chunk.
     """
 
     has_no_defaults_at_init = True  # Save every setting, so that a later default cannot change a trained model.
@@ -49,6 +51,7 @@ class LevelConfig(PreTrainedConfig):
         level_rule: str,
         level_rate: float | Sequence[float],
         level_decay: float | Sequence[float],
+        level_noise: float | None,
         format_version: int,
         **kwargs: Any,
     ) -> None:
@@ -59,7 +62,7 @@ class LevelConfig(PreTrainedConfig):
                 "upgrade nestling"
             )
         super().__init__(**kwargs)
-        self.format_version, self.level_rule = format_version, level_rule
+        self.format_version, self.level_rule, self.level_noise = format_version, level_rule, level_noise
         self.levels, self.level_layers, self.level_matrices = map(_tupled, (levels, level_layers, level_matrices))
         self.level_rank, self.level_rate, self.level_decay = level_rank, _tupled(level_rate), _tupled(level_decay)
 
@@ -108,6 +111,8 @@ class LevelConfig(PreTrainedConfig):
         if self.level_layers is not None:
             _check_choice("level_layers", self.level_layers, range(self.num_hidden_layers))
         _check_choice("level_matrices", self.level_matrices, MATRICES)
+        if self.level_noise is not None and not (isinstance(self.level_noise, int | float) and self.level_noise > 0):
+            raise InputError(f"level_noise must be a loss above 0, or none, not {self.level_noise!r}")
         if self.level_rule not in RULES:
             raise InputError(f"level_rule must be one of {list(RULES)}, not {self.level_rule!r}")
         if self.levels:

@@ -15,6 +15,7 @@ from nestling.models.whitened import Moments, whitened_step
 from nestling.ops.backends import no_autocast, working_dtype
 
 _MERGED_TOKENS = 64
+_MOST_REPEATS = 64  # A chunk whose tokens each come this often, on average, is no text.
 
 Place = tuple[int, str]
 """A layer's index, and the name of a matrix in it."""
@@ -151,6 +152,7 @@ class Levels:
     rates: Sequence[float]
     decays: Sequence[float]
     rule: str
+    noise: float | None
     rank: int | None
     sites: Sequence[Site]
     weights: Mapping[Place, Tensor]
@@ -179,10 +181,19 @@ class Levels:
 
     @torch.no_grad()
     def step(
-        self, state: LevelState, gradients: Mapping[Place, Pairs], loss: Tensor, rows: Tensor, keep_pairs: bool
+        self,
+        state: LevelState,
+        gradients: Mapping[Place, Pairs],
+        labels: Tensor,
+        loss: Tensor,
+        rows: Tensor,
+        keep_pairs: bool,
     ) -> LevelState:
-        """Close a fastest chunk in the `rows` [B] that are true, given its mean `loss` [B] and the gradients."""
+        """Close a fastest chunk in the `rows` [B] that are true, given its `labels` [B,C] and mean `loss` [B]."""
         sound = rows & loss.isfinite() & torch.stack([pairs.is_finite() for pairs in gradients.values()]).all(0)
+        if self.noise is not None:
+            distinct = 1 + labels.sort(1).values.diff(dim=1).count_nonzero(1)
+            sound &= (loss <= self.noise) & (distinct * _MOST_REPEATS > labels.shape[1])
         if not sound.all():
             blank = ~sound[:, None, None]
             gradients = {place: Pairs(*(x.masked_fill(blank, 0) for x in pairs)) for place, pairs in gradients.items()}

@@ -231,7 +231,17 @@ class StreamingModel(PreTrainedModel, ForwardOnlyGenerationMixin):
         sites = deal_sites(len(config.levels), config.adapted_layers(), config.level_matrices)
         weights = {site.place: self._adapted_matrix(site.place).weight for site in sites}
         rates, decays = config.for_each_level("level_rate"), config.for_each_level("level_decay")
-        return Levels(config.levels, rates, decays, config.level_rule, config.level_rank, sites, weights, self.on_chunk)
+        return Levels(
+            config.levels,
+            rates,
+            decays,
+            config.level_rule,
+            config.level_noise,
+            config.level_rank,
+            sites,
+            weights,
+            self.on_chunk,
+        )
 
     def _lowest_adapted(self) -> int:
         return self.config.adapted_layers()[0]

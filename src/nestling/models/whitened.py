@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LONGEST_STEP = 0.01  # for each fastest chunk, as a share of the trained matrix's norm
+LONGEST_STEP = 0.003  # for each fastest chunk, as a share of the trained matrix's norm
 _LEAST_WEIGHT = 0.02  # of a new chunk in the running moments
 _DAMPING = 0.01
 

@@ -106,7 +106,7 @@ def prepare_lessons(
     seed: int,
     progress: Callable[[float], None],
 ) -> Lessons:
-    """Read `shape` = (passages, length) from all along the tokens `text`, with `facts` facts branching off each passage."""
+    """Read `shape` = (passages, length) from all along the tokens `text`, each with `facts` facts."""
     passages, length = shape
     random, parts = Random(seed), list[Lessons]()
     for number in range(passages):

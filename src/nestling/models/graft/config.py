@@ -57,6 +57,7 @@ class GraftConfig(LevelConfig):
         level_rule: str = "whitened",
         level_rate: float | Sequence[float] = 0.22,
         level_decay: float | Sequence[float] = 0.01,
+        level_noise: float | None = None,
         backend: str = "auto",
         bos_token_id: int | None = None,
         eos_token_id: int | list[int] | None = None,
@@ -73,6 +74,7 @@ class GraftConfig(LevelConfig):
             level_rule,
             level_rate,
             level_decay,
+            level_noise,
             format_version,
             **kwargs,
         )

@@ -1,17 +1,22 @@
 """`graft`: from a pretrained model to one that reads any length."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from nestling.errors import InputError
 from nestling.models.graft.backbone import backbone_fingerprint, check_family, open_backbone
 from nestling.models.graft.config import GraftConfig
 from nestling.models.graft.model import GraftForCausalLM
+
+_COPIED = 12
+_NOISE_SHARE = 0.65
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +55,7 @@ def graft(
         **{
             name: getattr(backbone.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
         },
+        level_noise=_noise_level(backbone),
         name_or_path=source,
     ).changed(**settings)
     if window and window > own.max_position_embeddings:
@@ -57,6 +63,21 @@ def graft(
     model = GraftForCausalLM(config, backbone.requires_grad_(False))
     model.reference_is_checked = isinstance(pretrained, str | Path)
     return model
+
+
+@torch.no_grad()
+def _noise_level(backbone: PreTrainedModel) -> float:
+    """The loss in nats above which a chunk counts as noise: most of a blind guess's.
+
+    To a backbone that cannot even copy a few tokens all text is that hard, so its bar is set well above that loss.
+    """
+    vocabulary = backbone.config.vocab_size
+    ids = (torch.arange(1, _COPIED + 1, device=backbone.device) * 7919 % vocabulary).repeat(2)
+    logits = backbone.eval()(ids[None], use_cache=False).logits[0, _COPIED:-1]
+    copying = float(F.cross_entropy(logits.float(), ids[_COPIED + 1 :]))
+    if not math.isfinite(copying):
+        raise InputError(f"the outputs of {backbone.config.name_or_path or 'the model'} are not finite")
+    return round(max(_NOISE_SHARE * math.log(vocabulary), 2 * copying), 1)
 
 
 def _checked(model: Any) -> PreTrainedModel:
