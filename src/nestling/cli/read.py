@@ -47,9 +47,7 @@ def read(
     if report and trace:
         trace.write(report, found[0].name + (f" and {len(found) - 1:,} more" if found[1:] else ""))
     if reading.skipped_chunks:
-        warn(
-            f"Warning: the levels skipped {reading.skipped_chunks:,} chunks that were noise, or whose update was not finite"
-        )
+        warn(f"Warning: the levels skipped {reading.skipped_chunks:,} chunks, as noise or as not finite")
     if as_json:
         print_json(
             {

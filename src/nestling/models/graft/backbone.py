@@ -19,18 +19,7 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 def read_config(source: str | Path, revision: str | None = None) -> dict[str, Any]:
     """The config.json of a folder or a hub name."""
-    path = Path(source) / "config.json"
-    if not Path(source).exists():
-        try:
-            path = Path(hf_hub_download(Path(source).as_posix(), "config.json", revision=revision))
-        except Exception as error:  # The hub's client and its HTTP library share no narrower class.
-            raise InputError(
-                f"{source} is not a folder, nor a model that the Hugging Face hub could supply ({_gist(error)})"
-            ) from error
-    elif not Path(source).is_dir():
-        raise InputError(f"{source} is not a folder; a model is a folder or a hub name")
-    elif not path.is_file():
-        raise InputError(f"{source} holds no model: it has no config.json")
+    path = _config_path(source, revision)
     try:
         settings = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -38,6 +27,28 @@ def read_config(source: str | Path, revision: str | None = None) -> dict[str, An
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold one JSON object")
     return settings
+
+
+def hub_commit(source: str | Path, revision: str | None) -> str | None:
+    """The commit that a hub name stands for now. A folder has none."""
+    return None if Path(source).exists() else _config_path(source, revision).parent.name
+
+
+def _config_path(source: str | Path, revision: str | None) -> Path:
+    folder = Path(source)
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise InputError(f"{source} holds no model: it has no config.json")
+        return folder / "config.json"
+    # A mistyped path is not sent to the hub.
+    if folder.exists() or len(folder.parts) != 2 or folder.parent.exists():
+        raise InputError(f"{source} is not a folder, nor a hub name such as HuggingFaceTB/SmolLM2-135M")
+    try:
+        return Path(hf_hub_download(folder.as_posix(), "config.json", revision=revision))
+    except Exception as error:  # The hub's client and its HTTP library share no narrower class.
+        raise InputError(
+            f"{source} is not a folder, nor a model that the Hugging Face hub could supply ({_gist(error)})"
+        ) from error
 
 
 def check_family(model_type: object, name: object) -> None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from nestling.errors import InputError
-from nestling.models.graft.backbone import backbone_fingerprint, check_family, open_backbone
+from nestling.models.graft.backbone import backbone_fingerprint, check_family, hub_commit, open_backbone
 from nestling.models.graft.config import GraftConfig
 from nestling.models.graft.model import GraftForCausalLM
 
@@ -49,7 +49,7 @@ def graft(
     source = own.name_or_path
     config = GraftConfig(
         base=str(Path(source).absolute()) if source and Path(source).is_dir() else source or None,
-        revision=getattr(own, "_commit_hash", None) or revision,
+        revision=hub_commit(pretrained, revision) if isinstance(pretrained, str | Path) else revision,
         base_fingerprint=backbone_fingerprint(backbone),
         **{name: getattr(own, name) for name in ("vocab_size", "hidden_size", "num_hidden_layers")},
         **{
