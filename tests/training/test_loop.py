@@ -11,6 +11,7 @@ from torch import nn
 from nestling.errors import InputError
 from nestling.training import Diverged, Loop, LoopSettings, loop
 from nestling.training.loop import schedule
+from nestling.training.settings import OPTIMIZERS
 
 SETTINGS = LoopSettings(steps=20, lr=0.05, save_every=5, valid_every=10, precision="float32")
 
@@ -65,7 +66,7 @@ def test_the_rate_rises_holds_and_falls():
     assert schedule(0.0, warmup=0, decay=0) == 1
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(
     ("signals", "saved_step"),
     [([signal.SIGINT], 8), ([signal.SIGTERM], 8), ([signal.SIGINT, signal.SIGINT], 5)],

@@ -32,7 +32,7 @@ def train(
     accumulate: Annotated[int | None, Option(help="Forward passes in one step.")] = None,
     length: Annotated[int | None, Option(help="Tokens that a row reads in one step.")] = None,
     span: Annotated[int | None, Option(help="Tokens that a row reads between resets, at most.")] = None,
-    optimizer: Annotated[str | None, Option(help="adamw (the default) or muon.")] = None,
+    optimizer: Annotated[str | None, Option(help="adamw (the default), muon, m3, delta_momentum, ...")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     warmup: Annotated[float | None, Option(help="The share of the run in which the rate rises.")] = None,
     decay: Annotated[float | None, Option(help="The share of the run in which the rate falls.")] = None,

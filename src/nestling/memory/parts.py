@@ -28,6 +28,8 @@ def logit(p: float) -> float:
 class ConvProjection(nn.Module):
     """A linear map into heads, a short causal convolution and SiLU; with `normalise`, unit vectors."""
 
+    elementwise = ("taps",)  # no map between features, for `optim.sort_parameters`
+
     def __init__(self, dim: int, heads: int, conv_size: int, normalise: bool, backend: str) -> None:
         super().__init__()
         if conv_size < 1:
@@ -74,6 +76,8 @@ class Inputs(nn.ModuleDict):
 
 class Gate(nn.Module):
     """One logit for each token and head, which starts close to `start` (a number, or one for each head)."""
+
+    elementwise = ("weight",)
 
     def __init__(self, dim: int, heads: int, start: float | list[float]) -> None:
         super().__init__()

@@ -1,57 +1,44 @@
-"""The outer optimisers, and which parameters each takes."""
+"""The outer optimisers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
 
-from nestling import ops
-from nestling.memory import Memory
+from nestling import ops, optim
 
-_BETAS = (0.9, 0.95)
-
-
-def sort_parameters(model: nn.Module) -> dict[str, list[nn.Parameter]]:
-    """Put each trainable parameter in one group: "hidden" matrices, "embedding" tables, or "other".
-
-    The last has norms, gates, filters and per-head initial weights, for which zero is no neutral value to decay to.
-    """
-    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-    if isinstance(model, PreTrainedModel) and (head := model.get_output_embeddings()) is not None:
-        tables.append(head.weight)
-    kinds = {id(gate): "other" for module in model.modules() if isinstance(module, Memory) for gate in _gates(module)}
-    kinds |= {id(table): "embedding" for table in tables}
-    groups: dict[str, list[nn.Parameter]] = {"hidden": [], "embedding": [], "other": []}
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            groups[kinds.get(id(parameter), "hidden" if parameter.ndim == 2 else "other")].append(parameter)
-    return groups
+_FOR_ANY_SHAPE: dict[str, Callable[..., Optimizer]] = {
+    "adamw": partial(torch.optim.AdamW, betas=(0.9, 0.95), fused=True),
+    "delta_momentum": partial(optim.DeltaMomentum, preconditioner="rms", dampening=0.9),
+    "preconditioned_momentum": partial(optim.PreconditionedMomentum, dampening=0.9),
+    "deep_momentum": optim.DeepMomentum,
+}
 
 
 def create_optimizers(model: nn.Module, name: str, lr: float, weight_decay: float) -> list[Optimizer]:
-    """AdamW for every parameter, or Muon for the hidden matrices and AdamW for the rest."""
-    groups = sort_parameters(model)
+    """The optimisers of `--optimizer name`. All but "dgd" take steps of AdamW's size, so that one rate suits them."""
+    if name == "dgd":
+        return [optim.DGD(model, lr)]  # Its erasure is its weight decay.
+    groups = optim.sort_parameters(model)
+    fast_bfloat16 = ops.fast_bfloat16(next(model.parameters()).device)
+    if name in ("m3", "m3_printed"):
+        ns_dtype = torch.bfloat16 if fast_bfloat16 else torch.float32
+        return [optim.M3(model, lr, weight_decay=weight_decay, ns_dtype=ns_dtype, printed=name == "m3_printed")]
     optimizers: list[Optimizer] = []
     if name == "muon" and (hidden := groups.pop("hidden")):
-        muon = torch.optim.Muon if ops.fast_bfloat16(hidden[0].device) else Float32Muon
-        optimizers.append(muon(hidden, lr, weight_decay, adjust_lr_fn="match_rms_adamw"))  # so one rate suits both
+        muon = torch.optim.Muon if fast_bfloat16 else Float32Muon
+        optimizers.append(muon(hidden, lr, weight_decay, adjust_lr_fn="match_rms_adamw"))
+    # Zero is no neutral value for a norm, a gate or a head's initial weights to decay to.
     rest = [
-        {"params": parameters, "weight_decay": 0.0 if kind == "other" else weight_decay}
+        {"params": parameters, "weight_decay": weight_decay if kind in ("hidden", "embedding") else 0.0}
         for kind, parameters in groups.items()
         if parameters
     ]
-    if rest:
-        optimizers.append(torch.optim.AdamW(rest, lr, _BETAS, fused=True))
-    return optimizers
-
-
-def _gates(layer: Memory) -> list[nn.Parameter]:
-    """A layer's matrices that hold a few numbers for each head, rather than a map between features."""
-    return [weight for weight in layer.parameters() if weight.ndim == 2 and min(weight.shape) < layer.dim]
+    return [*optimizers, _FOR_ANY_SHAPE.get(name, _FOR_ANY_SHAPE["adamw"])(rest, lr)] if rest else optimizers
 
 
 class Float32Muon(torch.optim.Muon):

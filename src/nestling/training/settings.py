@@ -9,6 +9,7 @@ from nestling.data.tokenizer import MIN_VOCAB_SIZE
 from nestling.errors import InputError
 from nestling.ops import BACKENDS
 
+OPTIMIZERS = ("adamw", "muon", "m3", "m3_printed", "delta_momentum", "preconditioned_momentum", "deep_momentum", "dgd")
 _BLOCK_WITHOUT_LEVELS = 64
 
 
@@ -39,7 +40,7 @@ class LoopSettings:
         self._check_between("decay", 0, 1)
         self._check_between("weight_decay", 0, 100)
         self._check_between("seed", 0, 2**32 - 1)
-        check_choice("optimizer", self.optimizer, ("adamw", "muon"))
+        check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
 
     def _check_positive(self, *names: str) -> None:
