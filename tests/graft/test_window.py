@@ -5,6 +5,7 @@ import torch
 
 import nestling
 from nestling.models.graft.controls import bare_backbone
+from nestling.models.graft.recall import FLOOD_COUNT, FLOOD_SPAN, RecallMemory
 from tests.graft.oracle import naive_graft
 from tests.graft.tiny import FAMILIES, SINKS, WINDOW, shaken, tiny_backbone, tiny_graft
 from tests.helpers import relative_error
@@ -70,6 +71,28 @@ def test_only_the_memory_reaches_beyond_the_window():
     ids[1, 5] = (ids[1, 5] + 1) % 40
     assert relative_error(*model(ids).logits[:, -1]) > 1e-3
     assert relative_error(*bare_backbone(model, WINDOW)(ids).logits[:, -1]) < 1e-6
+
+
+@pytest.mark.parametrize("window", [FLOOD_SPAN, 200])
+@torch.no_grad()
+def test_a_flood_of_surprises_is_not_written_but_a_few_are(window):
+    memory, dull, rare = RecallMemory(8, 1, 16), 0, 1
+    table = torch.eye(8)
+    memory.fit_tokens(table)
+    memory.logit_moments.copy_(torch.tensor([0.0, 0.01]))
+    # The hidden state expects the dull token, so only the rare one is surprising, and only it is written.
+    memory.write_gate.direct.weight[0, 0] = 10
+
+    def matrix(run, sizes):
+        ids = torch.tensor([[dull] * 9 + [rare] * run + [dull] * (400 - run)])
+        state = memory.initial_state(1, window)
+        for piece in ids.split(sizes, 1):
+            _, state = memory(table[dull].expand(*piece.shape, 8), piece, table, state, None, 1)
+        return state["matrix"]
+
+    for sizes in (409, 37):
+        assert matrix(FLOOD_COUNT, sizes).abs().max() > 0.1
+        assert matrix(2 * FLOOD_COUNT + 1, sizes).abs().max() < 1e-6
 
 
 @torch.no_grad()

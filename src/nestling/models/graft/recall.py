@@ -18,6 +18,9 @@ VALUE = 128  # channels of a value, for each head, if the backbone is wide enoug
 GATE_HIDDEN = 64
 MAX_GAIN = 16.0  # nats that one head can add to a token's logit
 DECAY_BIAS = -12.0  # The decay starts at 6e-6 a token.
+# Noise surprises at every token, and would fill the memory for good. So nothing is written where over FLOOD_COUNT of
+# the FLOOD_SPAN tokens on one side both pass FLOOD_SURPRISE and ask for a write above FLOOD_RATE.
+FLOOD_COUNT, FLOOD_SPAN, FLOOD_SURPRISE, FLOOD_RATE = 48, 128, 0.75, 0.25
 _TABLE_SAMPLE = 1 << 16
 
 
@@ -117,6 +120,7 @@ class RecallMemory(nn.Module):
             addresses=zeros(batch, window + 1, self.heads, ADDRESS, dtype=dtype),
             gates=zeros(batch, window, 2, self.heads, dtype=dtype),
             tokens=zeros(batch, window, dtype=torch.long),
+            strong=zeros(batch, FLOOD_SPAN + window, dtype=torch.bool),
             conv=zeros(batch, CONTEXT - 1, self.heads * ADDRESS, dtype=dtype),
             hidden=zeros(batch, 1, len(self.hidden_mean), dtype=dtype),
             length=zeros(batch, dtype=torch.long),
@@ -151,8 +155,11 @@ class RecallMemory(nn.Module):
         gates = torch.stack([rate.sigmoid(), -F.softplus(decay)], 2) * leaves[..., None, None]
         joined["addresses"] = torch.cat([state["addresses"], address], 1)
         joined["gates"] = torch.cat([state["gates"], gates], 1)
+        strong = (gates[:, :, 0].mean(-1) > FLOOD_RATE) & (surprise[..., 0] > FLOOD_SURPRISE)
+        joined["strong"] = torch.cat([state["strong"], strong], 1)
+        writes = joined["gates"][:, :tokens] * (_crowding(joined["strong"], tokens) <= FLOOD_COUNT)[..., None, None]
 
-        keys, (beta, g) = self._key(_ends(joined["addresses"], tokens)), joined["gates"][:, :tokens].unbind(2)
+        keys, (beta, g) = self._key(_ends(joined["addresses"], tokens)), writes.unbind(2)
         recalled, matrix = ops.gated_delta_rule(
             keys[:, -tokens:], keys[:, :tokens], self._value(code[:, :tokens]), g, beta, state["matrix"], mask
         )
@@ -196,6 +203,14 @@ class RecallMemory(nn.Module):
         """Scaled so that reading a value back at gain 1 raises its own token's logit by 1."""
         size = code.square().sum(-1, keepdim=True).clamp(min=self.value / 16)
         return (code + self.value_change(code)) * (math.sqrt(self.value) / size)
+
+
+def _crowding(strong: Tensor, tokens: int) -> Tensor:
+    """For each leaving token [B,T], the strong writes just before it or, if more, those after it in the window."""
+    before = F.pad(strong.cumsum(1), (1, 0))
+    ahead = min(FLOOD_SPAN, strong.shape[1] - FLOOD_SPAN - tokens)
+    first, own, last = (before[:, start : start + tokens] for start in (0, FLOOD_SPAN, FLOOD_SPAN + ahead))
+    return torch.maximum(own - first, last - own)
 
 
 def _ends(x: Tensor, tokens: int) -> Tensor:
