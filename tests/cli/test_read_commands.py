@@ -18,7 +18,7 @@ def files(cli):
 def test_read_reports_what_the_library_does(cli, model):
     reading = nestling.Reader(model).read(FIRST)
     expected = {key: getattr(reading, key) for key in ("tokens", "perplexity", "bits_per_byte", "state_bytes")}
-    assert cli("read", model, "first.txt", "--json").json() == expected
+    assert cli("read", model, "first.txt", "--json").json() == expected | {"skipped_chunks": 0}
     assert f"{reading.bits_per_byte:.4f} bits per byte" in cli("read", model, "first.txt").out
 
 

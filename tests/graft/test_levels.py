@@ -48,7 +48,13 @@ def test_a_slower_level_holds_its_whitened_steps_back():
         for number, (chunk, loss) in enumerate(zip(seen, losses, strict=True), 1):
             z, e = chunk[layer, matrix]
             moments = moments.updated(z, e, torch.tensor([number]), torch.tensor([True]))
-            steps.append(torch.mul(*whitened_step(e.mT @ z, moments, 1e-3 * loss[None] / len(SITES), weight.norm())))
+            steps.append(
+                torch.mul(
+                    *whitened_step(
+                        e.mT @ z, moments, 1e-3 * {1: 1.3, 2: 0.7}[layer] * loss[None] / len(SITES), weight.norm()
+                    )
+                )
+            )
         assert_close(moments.mean, torch.cat([chunk[layer, matrix].inputs for chunk in seen], 1).mean(1, keepdim=True))
         kept = [0.81, 0.81, 1, 1] if level else [0.729, 0.81, 0.9, 1]
         expected = sum(share * step for share, step in zip(kept, steps, strict=True))

@@ -74,8 +74,9 @@ def test_a_newer_format_is_refused(folder):
 DAMAGE = {
     "no config": (lambda folder: (folder / "config.json").unlink(), "no config.json"),
     "cut config": (lambda folder: cut_short(folder / "config.json"), "config.json"),
-    "list": (lambda folder: (folder / "config.json").write_text("[]"), "not a Nestling model"),
-    "foreign": (lambda folder: edit_config(folder, model_type="llama"), "llama"),
+    "list": (lambda folder: (folder / "config.json").write_text("[]"), "one JSON object"),
+    "foreign": (lambda folder: edit_config(folder, model_type="gpt2"), "gpt2"),
+    "mislabelled": (lambda folder: edit_config(folder, model_type="llama"), "lack"),
     "wrong setting": (lambda folder: edit_config(folder, levels=[3, 4]), "divide"),
     "other width": (lambda folder: edit_config(folder, intermediate_size=8), "do not fit"),
     "other depth": (lambda folder: edit_config(folder, num_hidden_layers=1), "do not fit"),

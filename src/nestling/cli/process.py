@@ -2,10 +2,11 @@
 
 
 def prepare_process() -> None:
-    """Tune the allocator and denormals, and keep transformers' own progress bars off the screen."""
-    from transformers.utils.logging import disable_progress_bar
+    """Tune the allocator and denormals, and keep transformers' own progress bars and reports off the screen."""
+    from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
     from nestling import ops
 
     ops.tune_process()
     disable_progress_bar()
+    set_verbosity_error()

@@ -23,6 +23,7 @@ class NestlingConfig(LevelConfig):
 
     model_type = "nestling"
     defining = ("mixer", "mixer_options", "chunk_size", "window", "num_attention_heads", *LevelConfig.defining)
+    __eq__ = LevelConfig.__eq__  # Otherwise transformers generates one that compares few of the settings.
 
     def __init__(
         self,

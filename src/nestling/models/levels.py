@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nestling import ops
 from nestling.memory import State
-from nestling.models.whitened import Moments, whitened_step
+from nestling.models.whitened import Moments, depth_weight, whitened_step
 from nestling.ops.backends import no_autocast, working_dtype
 
 _MERGED_TOKENS = 64
@@ -253,7 +253,8 @@ class Levels:
         names = [f"{kind}.{site.name}" for kind in Moments._fields]
         moments = Moments(*(state[name] for name in names)).updated(*pairs, state["chunks"], sound)
         state.update(zip(names, moments, strict=True))
-        decrease = self.rates[site.level] * loss.to(moments.mean.dtype) / len(self.sites)
+        share = depth_weight(site.place[0], [layer for layer, _ in self.weights]) / len(self.sites)
+        decrease = self.rates[site.level] * share * loss.to(moments.mean.dtype)
         norm = torch.linalg.vector_norm(self.weights[site.place], dtype=decrease.dtype)
         direction, size = whitened_step(pairs.errors.mT @ pairs.inputs, moments, decrease, norm)
         step = direction.mul_(size)

@@ -1,5 +1,6 @@
 """The levels' step for pretrained matrices, whose inputs have a large mean and channels of very unequal size."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 LONGEST_STEP = 0.003  # for each fastest chunk, as a share of the trained matrix's norm
 _LEAST_WEIGHT = 0.02  # of a new chunk in the running moments
 _DAMPING = 0.01
+_TAPER = 0.3
 
 
 class Moments(NamedTuple):
@@ -23,6 +25,12 @@ class Moments(NamedTuple):
         mean = self.mean.lerp(inputs.mean(1, keepdim=True), weight)
         variance = self.variance.lerp((inputs - mean).square().mean(1, keepdim=True), weight)
         return Moments(mean, variance, self.power.lerp(errors.square().mean(1, keepdim=True), weight))
+
+
+def depth_weight(layer: int, layers: Collection[int]) -> float:
+    """A layer's part in lowering the loss, around 1. With equal parts, the lowest fell short and the top overshot."""
+    lowest, highest = min(layers), max(layers)
+    return 1 + _TAPER * (lowest + highest - 2 * layer) / max(1, highest - lowest)
 
 
 def whitened_step(gradient: Tensor, moments: Moments, decrease: Tensor, weight_norm: Tensor) -> tuple[Tensor, Tensor]:

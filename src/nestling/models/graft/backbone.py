@@ -40,8 +40,8 @@ def _config_path(source: str | Path, revision: str | None) -> Path:
         if not (folder / "config.json").is_file():
             raise InputError(f"{source} holds no model: it has no config.json")
         return folder / "config.json"
-    # A mistyped path is not sent to the hub.
-    if folder.exists() or len(folder.parts) != 2 or folder.parent.exists():
+    # What can only be a mistyped path is not sent to the hub.
+    if folder.exists() or len(folder.parts) != 2 or folder.is_absolute():
         raise InputError(f"{source} is not a folder, nor a hub name such as HuggingFaceTB/SmolLM2-135M")
     try:
         return Path(hf_hub_download(folder.as_posix(), "config.json", revision=revision))

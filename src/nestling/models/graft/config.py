@@ -35,6 +35,7 @@ class GraftConfig(LevelConfig):
 
     model_type = "nestling_graft"
     defining = ("base_fingerprint", "window", "sinks", "memory", "lora_rank", *LevelConfig.defining)
+    __eq__ = LevelConfig.__eq__  # Otherwise transformers generates one that compares few of the settings.
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class GraftConfig(LevelConfig):
         level_matrices: Sequence[str] = ("up", "down"),
         level_rank: int | None = None,
         level_rule: str = "whitened",
-        level_rate: float | Sequence[float] = 0.22,
+        level_rate: float | Sequence[float] = 0.25,
         level_decay: float | Sequence[float] = 0.01,
         level_noise: float | None = None,
         backend: str = "auto",
