@@ -48,17 +48,15 @@ class RecallJob:
         self.model, self.settings, self.bare = model, settings, model.variant(memory=None, levels=())
         self.train, self.valid = lessons.split()
         self.window = model.config.window or 0
-        # The pace would reach the longest gap within a third of the run.
+        # At this pace, a run that never stalls reaches the longest gap after a third of its steps.
         self.curriculum = Curriculum(settings.curriculum, _NOTCHES, max(1, (settings.steps or 1) * 2 // 5))
 
     def loss(self, model: nn.Module, step: int, part: int) -> tuple[Tensor, int]:
         random = np.random.default_rng([self.settings.seed, step, part])
         gap = self._gap(self.curriculum.draw(step, random))
         marks = self._mark(self.train, self._episode(self.train, gap, random.choice(_FACT_COUNTS), random))
-        if len(marks.right) == 1:  # Telling several needles apart is hard at any distance.
-            self.curriculum.observe(marks.right[0])
-        elif self.curriculum.accuracy:
-            self.curriculum.observe(self.curriculum.accuracy)
+        # Telling several needles apart is hard at any distance, so only single ones move the running accuracy.
+        self.curriculum.observe(marks.right[0] if len(marks.right) == 1 else self.curriculum.accuracy)
         loss = marks.recall + self.settings.distillation * marks.divergence
         return loss / self.settings.accumulate, marks.tokens
 
@@ -72,12 +70,8 @@ class RecallJob:
         for number in range(count):
             gap = self._gap(_NOTCHES * math.sqrt((number + 1) / count))
             episode = self._episode(self.valid, gap, 1, np.random.default_rng(number))
-            marks.append(
-                self._mark(
-                    self.valid,
-                    episode._replace(examples=[self.valid.examples[number * len(self.valid.examples) // count]]),
-                )
-            )
+            example = self.valid.examples[number * len(self.valid.examples) // count]
+            marks.append(self._mark(self.valid, episode._replace(examples=[example])))
             span = slice(max(0, episode.end - _DISTILLED_TOKENS), episode.end)
             unaided.append(self._divergence(self.valid.hidden[0, span], self.valid.teacher[0, span]))
         return {
