@@ -24,3 +24,11 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
         (values,), np.mean, n_resamples=10_000, batch=500, method="percentile", rng=np.random.default_rng(0)
     )
     return float(result.confidence_interval.low), float(result.confidence_interval.high)
+
+
+def t_interval(values: Sequence[float]) -> Interval | None:
+    """Student's interval of a mean, for so few seeds that a bootstrap would be too narrow. One value gives none."""
+    if len(values) < 2:
+        return None
+    half = float(scipy.stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1)) / len(values) ** 0.5
+    return float(np.mean(values)) - half, float(np.mean(values)) + half

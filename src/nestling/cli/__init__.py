@@ -1,7 +1,9 @@
 """The `nestling` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
 
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -37,8 +39,14 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
+    plugin: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A Python file that registers memories. Repeatable.")
+    ] = None,
 ) -> None:
     """Language models that keep learning while they read."""
+    if plugin:  # Through the environment, so that worker processes get them too.
+        files = [os.environ.get("NESTLING_PLUGINS", ""), *(str(file.absolute()) for file in plugin)]
+        os.environ["NESTLING_PLUGINS"] = os.pathsep.join(filter(None, files))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,6 +1,8 @@
 """`nestling eval`."""
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -9,18 +11,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from nestling.cli.options import Assignments, Levels, Model, Sinks, Window, check_writable, graft_settings, parse_list
+from nestling.cli.compare import compare
+from nestling.cli.options import (
+    Assignments,
+    Levels,
+    Model,
+    Sinks,
+    Window,
+    check_writable,
+    graft_settings,
+    parse_list,
+    parse_numbers,
+)
 from nestling.cli.output import JsonFlag, print_json, print_table, progress_bar, say
 from nestling.cli.process import prepare_process
 from nestling.data import find_files
-from nestling.errors import InputError
+from nestling.report.tables import with_interval
 
 if TYPE_CHECKING:
     from nestling.evals import Score
 
-app = typer.Typer(
-    help="Judge a model on long texts, beside its window alone and full attention.", rich_markup_mode=None
-)
+app = typer.Typer(help="Judge a model beside its controls, or designs against each other.", rich_markup_mode=None)
+app.command()(compare)
 
 Files = Annotated[list[Path], Argument(help="Text files or folders.")]
 Lengths = Annotated[str, Option(help="The prompts' lengths in tokens.")]
@@ -47,7 +59,7 @@ def needles(
     as_json: JsonFlag = False,
 ) -> None:
     """Hide 7-digit numbers in FILES and ask for them, as RULER does."""
-    sizes, found = _parse_lengths(lengths), find_files(files)
+    sizes, found = parse_numbers("--lengths", lengths, int), find_files(files)
     opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
     from nestling import evals
 
@@ -72,7 +84,7 @@ def babilong(
     as_json: JsonFlag = False,
 ) -> None:
     """Spread the facts of bAbI stories through FILES and ask about them."""
-    sizes, found, _ = _parse_lengths(lengths), find_files(files), find_files([questions])
+    sizes, found, _ = parse_numbers("--lengths", lengths, int), find_files(files), find_files([questions])
     opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
     from nestling import evals
 
@@ -110,14 +122,54 @@ def stream(
     rows = [
         [
             *(Path(score.file).name, score.arm, f"{score.tokens:,}"),
-            _with_interval(score.perplexity, score.interval, ".2f"),
-            "" if score.arm == score.control else _with_interval(score.gain, score.gain_interval, ".1%"),
+            with_interval(score.perplexity, score.interval, ".2f"),
+            "" if score.arm == score.control else with_interval(score.gain, score.gain_interval, ".1%"),
             f"{score.tokens_per_second:,.0f}",
         ]
         for score in scores
     ]
     print_table(["file", "arm", "tokens", "perplexity", f"gain over {scores[0].control}", "tokens/s"], rows)
     say(f"Brackets hold 95% intervals. A blind guess has perplexity {scores[0].chance:,}.")
+
+
+@app.command()
+def tasks(
+    model: Model,
+    names: Annotated[
+        list[str],
+        Argument(
+            metavar="TASKS...", help="lm-eval's tasks. wikitext, lambada, piqa, winogrande and boolq also as TASK=PATH."
+        ),
+    ],
+    limit: Annotated[int | None, Option(min=1, help="Score only each task's first examples.")] = None,
+    shots: Annotated[int | None, Option(min=0, help="Examples in each prompt.")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Requests in one forward pass.")] = 8,
+    max_length: Annotated[int, Option(min=2, help="Longer texts are scored in pieces of this many tokens.")] = 2048,
+    frozen: Frozen = False,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a model on tasks of lm-eval, fetched or from local files."""
+    parts = [name.partition("=") for name in names]
+    chosen = {name.strip(): Path(path).expanduser() if equals else None for name, equals, path in parts}
+    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
+    from nestling import evals
+
+    with redirect_stdout(sys.stderr):  # lm-eval prints as it goes.
+        scores = evals.run_tasks(*opened, chosen, limit, shots, batch_size, max_length)
+    if as_json:
+        print_json({"scores": scores})
+        return
+    rows = [
+        [task, metric, f"{value:.4f}", f"{found[f'{metric}_stderr']:.4f}" if f"{metric}_stderr" in found else ""]
+        for task, found in scores.items()
+        for metric, value in found.items()
+        if not metric.endswith("_stderr") and metric != "sample_len"
+    ]
+    print_table(["task", "metric", "value", "standard error"], rows)
 
 
 def _open(source: str, frozen: bool, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -130,13 +182,6 @@ def _open(source: str, frozen: bool, settings: dict[str, Any]) -> tuple[Any, Any
     return model, load_model_tokenizer(model)
 
 
-def _parse_lengths(text: str) -> list[int]:
-    try:
-        return [int(length) for length in parse_list(text) or [text]]
-    except ValueError:
-        raise InputError(f"--lengths must be numbers of tokens, such as 4096,16384; not {text!r}") from None
-
-
 def _run_lengths(run: Callable[..., list["Score"]], lengths: Sequence[int], as_json: bool) -> None:
     with progress_bar() as update:  # The longest goes first, so that too little text shows at once.
         by_length = {length: run(length, progress=update) for length in sorted(lengths, reverse=True)}
@@ -147,7 +192,7 @@ def _run_lengths(run: Callable[..., list["Score"]], lengths: Sequence[int], as_j
     rows = [
         [
             *(score.task, f"{score.length:,}", score.arm, str(score.trials)),
-            "not run" if score.accuracy is None else _with_interval(score.accuracy, score.interval, ".0%"),
+            "not run" if score.accuracy is None else with_interval(score.accuracy, score.interval, ".0%"),
             "" if score.found is None else f"{score.found:.0%}",
             f"{score.chance:.0%}",
         ]
@@ -155,7 +200,3 @@ def _run_lengths(run: Callable[..., list["Score"]], lengths: Sequence[int], as_j
     ]
     print_table(["task", "tokens", "arm", "trials", "all right", "values found", "chance"], rows)
     say("Brackets hold 95% intervals. Full attention is not run past the positions of its pretraining.")
-
-
-def _with_interval(value: float, interval: tuple[float, float] | None, form: str) -> str:
-    return f"{value:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")

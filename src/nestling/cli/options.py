@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +20,10 @@ MaxNewTokens = Annotated[int, Option(min=0, help="Stop after this many tokens.")
 Temperature = Annotated[float, Option(min=0, help="Above 0, sample instead of taking the likeliest token.")]
 TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that make up this share.")]
 SamplingSeed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sampling repeatable.")]
+ConfigFile = Annotated[
+    Path | None, Option("--config", metavar="FILE", help="A TOML file of settings; flags override it.")
+]
+Workers = Annotated[int, Option(min=1, help="Runs at a time, which share the CPU's threads.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="A value of the model's config. Repeatable.")
 ]
@@ -50,22 +54,35 @@ def parse_levels(text: str | None) -> tuple[int, ...] | None:
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any] | None:
-    """Values are JSON where they parse as it, and otherwise strings."""
-    config = {}
+    """Values are JSON where they parse as it, and otherwise strings. A name with dots sets one key of a table."""
+    config: dict[str, Any] = {}
     for assignment in assignments or ():
         name, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
+        *tables, key = name.split(".")
+        table = config
+        for part in tables:
+            if not isinstance(table := table.setdefault(part, {}), dict):
+                raise InputError(f"--set {name}: {part} is not a table")
         try:
-            config[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+            table[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
         except ValueError:
-            config[name] = value
+            table[key] = value
     return config or None
 
 
 def parse_list(text: str) -> list[str]:
     """Names with commas between them."""
     return list(dict.fromkeys(name for part in text.split(",") if (name := part.strip().lower())))
+
+
+def parse_numbers(flag: str, text: str, kind: Callable[[str], Any]) -> list[Any]:
+    """Numbers of a `kind` with commas between them."""
+    try:
+        return [kind(number) for number in parse_list(text) or [text]]
+    except ValueError:
+        raise InputError(f"{flag} must be numbers with commas between them, not {text!r}") from None
 
 
 def check_writable(flag: str, path: Path, suffixes: Sequence[str] = ()) -> None:

@@ -13,6 +13,8 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
+from nestling.report.tables import Table
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 # Control characters but tab and newline, and the marks that reorder text on screen.
@@ -39,6 +41,14 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for row in (header, *rows):
         say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    """Print each table between its title and its note."""
+    for table in tables:
+        say(table.title)
+        print_table(table.header, table.rows)
+        say(f"{table.note}\n" if table.note else "")
 
 
 @contextmanager

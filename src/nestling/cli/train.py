@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from nestling.cli.options import Assignments, Levels, parse_assignments, parse_levels
+from nestling.cli.options import Assignments, ConfigFile, Levels, parse_assignments, parse_levels
 from nestling.cli.output import JsonFlag, print_json, progress_bar, say, warn
 from nestling.cli.process import prepare_process
 
@@ -17,11 +17,19 @@ def train(
     context: typer.Context,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the model.")],
     files: Annotated[
-        list[Path] | None, Argument(help="Text files, .jsonl files or folders. Without any: Python's own source.")
+        list[Path] | None,
+        Argument(help="Text, .jsonl or .parquet files, or folders. Without any: Python's own source."),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
+    config_file: ConfigFile = None,
+    start_from: Annotated[Path | None, Option("--from", metavar="MODEL", help="Go on training this model.")] = None,
+    dataset: Annotated[
+        str | None, Option(help="Stream this instead of FILES: Parquet or JSON lines, or the hub's NAME:CONFIG.")
+    ] = None,
     preset: Annotated[str | None, Option(help="tiny (the default), small, 125m, 340m, 760m or 1.3b.")] = None,
-    mixer: Annotated[str | None, Option(help="hope (the default), titans, gated_delta, attention, ...")] = None,
+    mixer: Annotated[
+        str | None, Option(help="hope (the default), titans, attention, ...; or a list: hope,attention")
+    ] = None,
     levels: Levels = None,
     config: Assignments = None,
     tokenizer: Annotated[str | None, Option(help="A hub name or folder, instead of training a tokenizer.")] = None,
@@ -47,14 +55,21 @@ def train(
     precision: Annotated[str | None, Option(help="auto (the default), float32 or bfloat16.")] = None,
     device: Annotated[str | None, Option(help="auto (the default), cpu, cuda, cuda:1, ...")] = None,
     backend: Annotated[str | None, Option(help="auto (the default), native, torch or reference.")] = None,
+    sharding: Annotated[str | None, Option(help="With several processes: ddp (the default) or fsdp.")] = None,
+    checkpointing: Annotated[bool | None, Option(help="Recompute activations, to save memory.")] = None,
+    tracker: Annotated[
+        str | None, Option(help="Also log to one of Accelerate's trackers, such as tensorboard.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a language model on your text.
 
-    Options that are left out come from the preset, or with --resume from the saved run.
+    Options that are left out come from --config and then the preset, or with --resume from the saved run.
     """
     options: dict[str, Any] = {name: value for name, value in context.params.items() if name != "as_json"}
     options.update(files=files or (), valid=valid or (), levels=parse_levels(levels), config=parse_assignments(config))
+    if mixer and "," in mixer:
+        options["mixer"] = [name.strip() for name in mixer.split(",")]
     prepare_process()
     from nestling import training
 
@@ -65,6 +80,8 @@ def train(
         if (out / "run.json").exists():
             warn(f"Stopped. To go on: nestling train --out {shlex.quote(str(out))} --resume")
         raise typer.Exit(130) from None
+    if training.processes.rank():
+        return
     if as_json:
         print_json(asdict(result))
     else:

@@ -24,6 +24,7 @@ _VALID_EXCERPTS = 8
 _VALID_EXCERPT_CHARACTERS = 8192  # fewer excerpts are taken rather than shorter ones
 _SAMPLE_CHARACTERS_PER_ENTRY = 1000  # of text for the tokenizer, for each entry of its vocabulary
 _SAMPLE_EXCERPTS = 256
+_LARGEST_SAMPLE = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Text:
 
     documents: Callable[[], Iterable[Document]]
     characters: int
+
+    @classmethod
+    def of(cls, documents: Sequence[str]) -> Text:
+        """Documents that are in memory."""
+        return cls(lambda: ([document] for document in documents), sum(map(len, documents)))
 
     def excerpt(self, ranges: Sequence[range]) -> Text:
         """The part inside `ranges` of characters."""
@@ -62,6 +68,12 @@ def hold_out(text: Text, share: float, max_tokens: int) -> tuple[Text, Text]:
     return text.excerpt(complement(text.characters, ranges)), text.excerpt(ranges)
 
 
+def sample_sizes(vocab_size: int, share: float, max_tokens: int) -> tuple[int, int]:
+    """The characters to read of a stream for its tokenizer and its validation text, and those to hold out."""
+    held = _CHARACTERS_PER_TOKEN * max_tokens
+    return max(_SAMPLE_CHARACTERS_PER_ENTRY * vocab_size, round(min(held / share, _LARGEST_SAMPLE))), held
+
+
 def fit_tokenizer(text: Text, vocab_size: int) -> PreTrainedTokenizerBase:
     """Train a tokenizer on a bounded sample from all along `text`."""
     ranges = spread(text.characters, _SAMPLE_CHARACTERS_PER_ENTRY * vocab_size, _SAMPLE_EXCERPTS)
@@ -70,12 +82,13 @@ def fit_tokenizer(text: Text, vocab_size: int) -> PreTrainedTokenizerBase:
 
 @dataclass(frozen=True)
 class Corpus:
-    """A tokenizer and the tokens of both splits, kept in a folder."""
+    """A tokenizer and the tokens of both splits, kept in a folder. `held_out` marks a stream's validation text."""
 
     tokenizer: PreTrainedTokenizerBase
     train: Tokens
     valid: Tokens
     valid_bytes: int
+    held_out: Sequence[str] = ()
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -89,7 +102,7 @@ class Corpus:
         train, valid = (
             Tokens.open(folder / f"{name}.tokens", start_token_id(tokenizer)) for name in ("train", "valid")
         )
-        return cls(tokenizer, train, valid, json.loads((folder / "corpus.json").read_bytes())["valid_bytes"])
+        return cls(tokenizer, train, valid, **json.loads((folder / "corpus.json").read_bytes()))
 
     @staticmethod
     def write(
@@ -99,6 +112,7 @@ class Corpus:
         valid: Text,
         valid_tokens: int,
         progress: Callable[[float], None],
+        held_out: Sequence[str] = (),
     ) -> None:
         """Tokenise all of `train` and about `valid_tokens` at most of `valid`. `progress` gets the share done."""
         tokenizer.save_pretrained(folder / "tokenizer")
@@ -111,7 +125,8 @@ class Corpus:
                 break
             size = size * valid_tokens // count
         with atomic_write(folder / "corpus.json") as temporary:
-            temporary.write_text(json.dumps({"valid_bytes": sum(len(piece.encode()) for piece in part.pieces())}))
+            size = sum(len(piece.encode()) for piece in part.pieces())
+            temporary.write_text(json.dumps({"valid_bytes": size, "held_out": held_out}))
 
 
 def _valid_ranges(text: Text, size: int) -> list[range]:

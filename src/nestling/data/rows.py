@@ -12,7 +12,7 @@ from nestling.data.tokens import Tokens
 
 UNSCORED = -100
 
-_MAX_PADDING = 0.25  # of a span
+MAX_PADDING = 0.25  # of a span
 
 
 class Batch(NamedTuple):
@@ -22,6 +22,19 @@ class Batch(NamedTuple):
     targets: np.ndarray
     resets: np.ndarray
 
+    def fill(self, row: int, column: int, ids: np.ndarray, start_id: int | None) -> None:
+        """Put in a block's tokens, given with the one after them. With a `start_id`, that opens a span here."""
+        columns = slice(column, column + len(ids) - 1)
+        self.inputs[row, columns], self.targets[row, columns] = ids[:-1], ids[1:]
+        if start_id is not None:
+            self.inputs[row, column], self.resets[row, column] = start_id, True
+
+
+def blank_batch(rows: int, length: int, start_id: int) -> Batch:
+    """Nothing but padding."""
+    shape = (rows, length)
+    return Batch(np.full(shape, start_id, np.int64), np.full(shape, UNSCORED, np.int64), np.zeros(shape, bool))
+
 
 class Rows:
     """`count` endless streams over `tokens`, served in segments of `length`, as a pure function of seed and step.
@@ -29,12 +42,16 @@ class Rows:
     The corpus is cut into spans of about `span` tokens at most. A span opens with the start token and a reset, and is
     padded to whole blocks of `block` tokens, so resets fall only between blocks. Padding is unscored and a reset
     follows it, so it needs no mask. Each epoch shuffles the spans onto a tape and gives every row an equal stretch.
+    A process that trains on only some of the rows names them as its `own`.
     """
 
-    def __init__(self, tokens: Tokens, count: int, length: int, block: int, span: int, seed: int) -> None:
+    def __init__(
+        self, tokens: Tokens, count: int, length: int, block: int, span: int, seed: int, own: range | None = None
+    ) -> None:
         if length % block:
             raise ValueError(f"length ({length}) must be a multiple of block ({block})")
         self.tokens, self.count, self.length, self.block = tokens, count, length, block
+        self.own = own or range(count)
         self._cuts = cut_spans(tokens.boundaries(), block, ceil(span / block) * block)
         span_blocks = (np.diff(self._cuts) + block - 1) // block
         self._tape_blocks = int(span_blocks.sum())
@@ -42,22 +59,16 @@ class Rows:
         self._tape = lru_cache(maxsize=2)(partial(_shuffle, span_blocks, seed))
 
     def batch(self, step: int, wrap: bool = True) -> Batch:
-        """Every row's segment at `step`. Without `wrap`, whatever would repeat a token is left unscored."""
-        shape = (self.count, self.length)
-        batch = Batch(
-            np.full(shape, self.tokens.start_id, np.int64), np.full(shape, UNSCORED, np.int64), np.zeros(shape, bool)
-        )
+        """Each own row's segment at `step`. Without `wrap`, whatever would repeat a token is left unscored."""
+        batch = blank_batch(len(self.own), self.length, self.tokens.start_id)
         for column in range(0, self.length, self.block):
             epoch, offset = divmod((step * self.length + column) // self.block, self._row_blocks)
-            for row in range(self.count):
+            for index, row in enumerate(self.own):
                 place = row * self._row_blocks + offset
                 if not wrap and (epoch or place >= self._tape_blocks):
                     continue
                 ids, opens_span = self._read_block(epoch, place % self._tape_blocks)
-                columns = slice(column, column + len(ids) - 1)
-                batch.inputs[row, columns], batch.targets[row, columns] = ids[:-1], ids[1:]
-                if opens_span or offset == 0:
-                    batch.inputs[row, column], batch.resets[row, column] = self.tokens.start_id, True
+                batch.fill(index, column, ids, self.tokens.start_id if opens_span or offset == 0 else None)
         return batch
 
     def once(self) -> Iterator[Batch]:
@@ -85,7 +96,7 @@ def cut_spans(boundaries: Sequence[int], block: int, span: int) -> np.ndarray:
             cuts.append(cuts[-1] + span)
         size = end - cuts[-1]
         padding = -size % block
-        if padding <= _MAX_PADDING * (size + padding) or end == boundaries[-1]:
+        if padding <= MAX_PADDING * (size + padding) or end == boundaries[-1]:
             cuts.append(end)
     return np.asarray(cuts)
 

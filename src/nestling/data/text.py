@@ -1,20 +1,22 @@
-"""The one reader of users' text: files and folders of plain text or JSON lines."""
+"""The one reader of users' text: files and folders of plain text, JSON lines or Parquet."""
 
 import json
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-from nestling.errors import InputError
+from nestling.errors import InputError, needs_extra
 
 Document = Iterable[str]
 """One text, in pieces."""
 
 _PIECE_CHARACTERS = 1 << 14
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_PARQUET_SUFFIX = ".parquet"
+_PARQUET_BATCH = 64
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +41,38 @@ def find_files(paths: Iterable[str | os.PathLike[str]], ignore: Collection[Path]
 
 
 def read_documents(path: str | os.PathLike[str]) -> Iterator[Document]:
-    """A file's documents: the `text` of each line of a `.jsonl` or `.ndjson` file, or the whole of any other."""
+    """A file's documents: the `text` of each row of a .jsonl, .ndjson or .parquet file, or the whole of any other."""
     path = Path(path)
     if path.suffix.lower() in _JSON_LINES_SUFFIXES:
-        yield from _read_json_lines(path)
+        yield from _documents(path, read_records(path))
+    elif path.suffix.lower() == _PARQUET_SUFFIX:
+        yield from _documents(path, _parquet_rows(path))
     else:
         yield _read_pieces(path)
+
+
+def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a JSON lines file, each after the words that say where it stands."""
+    with _open(path) as file:
+        for number, line in enumerate(file, start=1):
+            if line.isspace():
+                continue
+            place = f"{path}, line {number}"
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{place} is not JSON: {getattr(error, 'msg', error)}") from None
+            if not isinstance(record, dict):
+                raise InputError(f'{place} must be an object such as {{"text": "..."}}')
+            yield place, record
+
+
+def text_column(fields: Sequence[str], place: str) -> str:
+    """Which of `fields` is "text", in any letter case."""
+    keys = ["text"] if "text" in fields else [key for key in fields if key.strip().lower() == "text"]
+    if len(keys) != 1:
+        raise InputError(f'{place} needs one "text" field; its fields are {list(fields)[:8]}')
+    return keys[0]
 
 
 def check_files(files: Iterable[Path]) -> int:
@@ -79,6 +107,8 @@ def _flaw(path: Path) -> str | None:
     """Why the start of a file rules it out, if it does."""
     if not path.is_file():
         return "is not a regular file" if path.exists() else "does not exist"
+    if path.suffix.lower() == _PARQUET_SUFFIX:
+        return None
     with _open(path, errors="replace") as file:
         while piece := file.read(_PIECE_CHARACTERS):
             if "\0" in piece:
@@ -96,13 +126,24 @@ def _read_pieces(path: Path) -> Iterator[str]:
             yield piece
 
 
-def _read_json_lines(path: Path) -> Iterator[Document]:
+def _parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    with needs_extra("data", f"reading {path}"):
+        import pyarrow.parquet
+    try:
+        with _naming(path), path.open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
+            batches = file.iter_batches(_PARQUET_BATCH, columns=[text_column(file.schema_arrow.names, str(path))])
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield f"{path}, row {number}", row
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} is not Parquet, or is damaged: {error}") from None
+
+
+def _documents(path: Path, records: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[Document]:
     empty = True
-    with _open(path) as file:
-        for number, line in enumerate(file, start=1):
-            if not line.isspace() and (text := _text_field(line, f"{path}, line {number}")):
-                empty = False
-                yield _cut(text)
+    for place, record in records:
+        if text := _text_field(record, place):
+            empty = False
+            yield _cut(text)
     if empty:
         raise InputError(f'{path} is empty: no line has anything in its "text" field')
 
@@ -112,17 +153,8 @@ def _cut(text: str) -> Iterator[str]:
         yield text[start : start + _PIECE_CHARACTERS]
 
 
-def _text_field(line: str, place: str) -> str | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not JSON: {getattr(error, 'msg', error)}") from None
-    if not isinstance(record, dict):
-        raise InputError(f'{place} must be an object such as {{"text": "..."}}')
-    keys = ["text"] if "text" in record else [key for key in record if key.strip().lower() == "text"]
-    if len(keys) != 1:
-        raise InputError(f'{place} needs one "text" field; its fields are {list(record)[:8]}')
-    text = record[keys[0]]
+def _text_field(record: dict[str, Any], place: str) -> str | None:
+    text = record[text_column(list(record), place)]
     if text is None:
         return None
     if not isinstance(text, str):

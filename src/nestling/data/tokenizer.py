@@ -21,7 +21,7 @@ _TRAINING_CHARACTERS = 2048  # BPE training is quadratic in the length of a word
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
     """A byte-level BPE of at most `vocab_size` tokens. It spells any text, and has one special token."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(models.BPE())
@@ -36,6 +36,9 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenize
         show_progress=False,
     )
     tokenizer.train_from_iterator(_slices(texts, _TRAINING_CHARACTERS), trainer)
+    # Every document in training opens with the start token, so other tools, such as lm-eval, must add it too.
+    start = [(START_TOKEN, tokenizer.token_to_id(START_TOKEN))]
+    tokenizer.post_processor = processors.TemplateProcessing(f"{START_TOKEN} $A", special_tokens=start)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token=START_TOKEN, eos_token=START_TOKEN, pad_token=START_TOKEN
     )

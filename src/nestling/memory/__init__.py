@@ -2,21 +2,44 @@
 
 from nestling.memory.attention import Attention, WindowAttention
 from nestling.memory.base import Memory
-from nestling.memory.gated_delta import GatedDelta
 from nestling.memory.hope import Hope
-from nestling.memory.registry import create, names, register
+from nestling.memory.linear import LinearMemory
+from nestling.memory.linear_rules import Comba, Delta, GatedDelta, Hebbian, Oja
+from nestling.memory.mamba2 import Mamba2
+from nestling.memory.omega import Omega
+from nestling.memory.parts import Gate
+from nestling.memory.registry import create, names, option_names, register, source_digest
+from nestling.memory.retnet import RetNet
+from nestling.memory.rwkv7 import RWKV7
 from nestling.memory.state import State
-from nestling.memory.titans import Titans
+from nestling.memory.titans import TTT, Titans
+from nestling.memory.wirings import MemoryAsContext, MemoryAsGate, MemoryAsLayer
 
 __all__ = [
+    "RWKV7",
+    "TTT",
     "Attention",
+    "Comba",
+    "Delta",
+    "Gate",
     "GatedDelta",
+    "Hebbian",
     "Hope",
+    "LinearMemory",
+    "Mamba2",
     "Memory",
+    "MemoryAsContext",
+    "MemoryAsGate",
+    "MemoryAsLayer",
+    "Oja",
+    "Omega",
+    "RetNet",
     "State",
     "Titans",
     "WindowAttention",
     "create",
     "names",
+    "option_names",
     "register",
+    "source_digest",
 ]

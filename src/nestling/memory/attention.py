@@ -1,22 +1,22 @@
 """The baselines: softmax attention with rotary positions, over a whole document or over a sliding window."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nestling.errors import InputError
 from nestling.memory.base import Memory
 from nestling.memory.blocks import Linear
+from nestling.memory.parts import check_sizes
 from nestling.memory.registry import register
+from nestling.memory.rotary import rotate_at
 from nestling.memory.state import State
-from nestling.ops.backends import check_backend, working_dtype
+from nestling.ops.backends import check_backend
 
-ROTARY_BASE = 10_000.0
-_TURN = 2**32  # steps in a full circle
 _QUERY_BLOCK = 256  # queries that share one mask
 
 
@@ -40,16 +40,30 @@ class Attention(Memory):
     """Causal attention over the whole document. Its state grows with every token.
 
     It runs on PyTorch's fused attention under every `backend` but "reference", which is a token loop.
+
+    Args:
+        persistent: learned tokens that every query sees (T19). They have no position, so half of each head's channels
+            are left unrotated, and their keys use only those.
     """
 
     bounded = False
+    elementwise = ("persistent",)
 
-    def __init__(self, dim: int, heads: int, backend: str = "auto") -> None:
+    def __init__(self, dim: int, heads: int, backend: str = "auto", persistent: int = 0) -> None:
         super().__init__(dim, heads)
         self.backend = "reference" if check_backend(backend) == "reference" else "torch"
         self.window: int | None = None
         self.qkv = Linear(dim, 3 * dim)
         self.out = Linear(dim, dim)
+        if type(persistent) is not int or persistent < 0:
+            raise InputError(f"persistent must be a whole number from 0, not {persistent!r}")
+        self.persistent = nn.Parameter(torch.empty(persistent, dim)) if persistent else None
+        self.rotated_pairs = self.head_dim // (4 if persistent else 2)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.persistent is not None:
+            nn.init.normal_(self.persistent)
 
     def initial_state(self, batch: int) -> AttentionState:
         keys, values = (self.state_zeros(batch, self.heads, self.window or 0, self.head_dim) for _ in range(2))
@@ -75,10 +89,11 @@ class Attention(Memory):
         keys = torch.cat([state["keys"][:, :, expired:], k], 2)
         values = torch.cat([state["values"][:, :, expired:], v.to(k.dtype)], 2)
 
+        always = self._persistent_slots(len(x))
         if (reset is None and keys.shape[2] == k.shape[2]) or _is_one_document(position):
-            y = _attend(q.to(v.dtype), k.to(v.dtype), v, None, self.window)
+            y = _attend(q.to(v.dtype), k.to(v.dtype), v, None, self.window, always)
         else:
-            y = _attend(q.to(v.dtype), keys.to(v.dtype), values.to(v.dtype), position, self.window)
+            y = _attend(q.to(v.dtype), keys.to(v.dtype), values.to(v.dtype), position, self.window, always)
 
         if count is None and reset is None:
             slots = self.window or keys.shape[2]
@@ -94,11 +109,16 @@ class Attention(Memory):
     def _project(self, x: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Rotated queries and keys, in at least float32, and values: each [B,H,T,K]."""
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, self.head_dim)).unbind(2)
-        pairs = self.head_dim // 2
-        speeds = [ROTARY_BASE ** (-pair / pairs) for pair in range(pairs)]
-        angle = rotary_angles(position, speeds, working_dtype(q))[:, :, None]
-        cos, sin = angle.cos(), angle.sin()
-        return rotate(q, cos, sin).transpose(1, 2), rotate(k, cos, sin).transpose(1, 2), v.transpose(1, 2)
+        q, k = rotate_at(position, self.rotated_pairs, q, k)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    def _persistent_slots(self, batch: int) -> tuple[Tensor, Tensor] | None:
+        """The persistent tokens' keys and values [B,H,P,K]."""
+        if self.persistent is None:
+            return None
+        _, k, v = self.qkv(self.persistent).view(-1, 3, self.heads, self.head_dim).permute(1, 2, 0, 3)
+        k = F.pad(k[..., 2 * self.rotated_pairs :], (2 * self.rotated_pairs, 0))
+        return k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
 
     def _keep_document(self, keys: Tensor, values: Tensor, end: Tensor, length: Tensor) -> AttentionState:
         """The state made of each row's `length` [B] slots before `end` [B], as far as the window reaches."""
@@ -130,8 +150,10 @@ class Attention(Memory):
         seen = min(int(length), self.window or int(length))
         keys = torch.cat([state["keys"], k], 2)[:, :, -seen:]
         values = torch.cat([state["values"], v.to(k.dtype)], 2)[:, :, -seen:]
-        y = (q @ keys.mT / math.sqrt(self.head_dim)).softmax(-1) @ values
         state = AttentionState(keys=keys, values=values, length=length)._widen(self.window or seen)
+        if always := self._persistent_slots(1):
+            keys, values = torch.cat([always[0], keys], 2), torch.cat([always[1], values], 2)
+        y = (q @ keys.mT / math.sqrt(self.head_dim)).softmax(-1) @ values
         return self.out(y.to(v.dtype).view(1, 1, -1)), state
 
 
@@ -141,28 +163,10 @@ class WindowAttention(Attention):
 
     bounded = True
 
-    def __init__(self, dim: int, heads: int, window: int = 512, backend: str = "auto") -> None:
-        super().__init__(dim, heads, backend)
-        if window < 1:
-            raise InputError(f"window must be at least 1, not {window}")
+    def __init__(self, dim: int, heads: int, window: int = 512, backend: str = "auto", persistent: int = 0) -> None:
+        super().__init__(dim, heads, backend, persistent)
+        check_sizes(window=window)
         self.window = window
-
-
-def rotary_angles(position: Tensor, speeds: Sequence[float], dtype: torch.dtype) -> Tensor:
-    """The angles [...,K/2] of integer positions [...], for K/2 `speeds` in radians a token.
-
-    Whole turns are dropped in integers, so any position is as accurate as the first, with no need for float64.
-    """
-    strides = position.new_tensor([round(_TURN / math.tau * speed) for speed in speeds])
-    steps = position[..., None] % _TURN * strides % _TURN
-    return steps.to(dtype) * (math.tau / _TURN)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channel i with channel i + K/2. The last channel of an odd head stays as it is."""
-    pairs = cos.shape[-1]
-    a, b, odd = x.to(cos.dtype).split([pairs, pairs, x.shape[-1] % 2], -1)
-    return torch.cat([torch.addcmul(a * cos, b, -sin), torch.addcmul(b * cos, a, sin), odd], -1)
 
 
 def _positions(length: Tensor, reset: Tensor | None, tokens: int) -> Tensor:
@@ -179,14 +183,21 @@ def _is_one_document(position: Tensor) -> bool:
     return bool(((position[:, 0] == 0) & (position[:, -1] == position.shape[1] - 1)).all())
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, position: Tensor | None, window: int | None) -> Tensor:
+def _attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    position: Tensor | None,
+    window: int | None,
+    always: tuple[Tensor, Tensor] | None,
+) -> Tensor:
     """Queries [B,H,T,K], which belong to the last T slots, attend to the slots of their own document and window.
 
-    With no `position` [B,T], the T slots are one whole document.
+    With no `position` [B,T], the T slots are one whole document. All queries see the keys and values of `always`.
     """
     tokens = q.shape[2]
     if position is None:
-        if window is None or tokens <= window:
+        if always is None and (window is None or tokens <= window):
             return F.scaled_dot_product_attention(q, keys, values, is_causal=True)
         position = torch.arange(tokens, device=q.device)[None]
     reach = position if window is None else position.clamp(max=window - 1)
@@ -196,6 +207,9 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, position: Tensor | None, wi
         slot = torch.arange(k.shape[2], device=q.device)
         own = slot[-queries.shape[2] :, None]
         visible = (slot <= own) & (slot >= own - limit[:, None, :, None])  # [B,1,T,S]
+        if always is not None:
+            k, v = torch.cat([always[0], k], 2), torch.cat([always[1], v], 2)
+            visible = F.pad(visible, (always[0].shape[2], 0), value=True)
         outputs.append(F.scaled_dot_product_attention(queries, k, v, attn_mask=visible))
     return torch.cat(outputs, 2)
 

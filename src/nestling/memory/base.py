@@ -17,6 +17,9 @@ class Memory(nn.Module, ABC):
     bounded: ClassVar[bool] = True
     """Whether the state has a fixed size."""
 
+    stable: bool = True
+    """Whether the state stays finite on any finite stream."""
+
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.dim, self.heads, self.head_dim = dim, heads, self.head_size(dim, heads)

@@ -1,4 +1,4 @@
-"""The layer that Titans and Hope share."""
+"""The layer that Titans, Hope, TTT and Omega share."""
 
 import torch
 from torch import Tensor, nn
@@ -6,17 +6,21 @@ from torch import Tensor, nn
 from nestling import ops
 from nestling.errors import InputError
 from nestling.memory.base import Memory
-from nestling.memory.parts import Gate, GatedOutput, Inputs, forgetting_rates, logit
+from nestling.memory.parts import Gate, GatedOutput, Inputs, check_sizes, forgetting_rates, logit
 from nestling.memory.state import State
 from nestling.ops import deep_rule
 from nestling.ops.backends import check_backend, no_autocast
+from nestling.ops.deep import rule_backend
+from nestling.ops.deep_rule import Tokens
+
+KEEP_ALL = 40.0  # The logit of a decay that is exactly 1, even in float64.
 
 
 class DeepMemory(Memory):
     """Projections and gates around `ops.deep_memory`.
 
     `inputs` gives "q", and either "k" and "v" or one "x" for both. `rate` is the inner step size that training starts
-    from, as a share of the rule's largest.
+    from, as a share of the rule's largest. Without `decay` nothing is forgotten. Each token makes `writes` writes.
     """
 
     def __init__(
@@ -29,13 +33,19 @@ class DeepMemory(Memory):
         rate: float,
         momentum: bool,
         backend: str,
+        decay: bool = True,
+        writes: int = 1,
     ) -> None:
         super().__init__(dim, heads)
-        if hidden < 1:
-            raise InputError(f"hidden must be at least 1, not {hidden}")
-        self.inputs, self.rule, self.backend = inputs, rule, check_backend(backend)
-        self.rate = Gate(dim, heads, logit(rate))
-        self.decay = Gate(dim, heads, [-logit(forgetting) for forgetting in forgetting_rates(heads)])
+        check_sizes(hidden=hidden)
+        if not decay and "decay" in rule.adaptive:
+            raise InputError('decay=False cannot go with "decay" in adaptive')
+        if not momentum and "undamped" in rule.printed:
+            raise InputError('printed "undamped" needs momentum=True')
+        self.inputs, self.rule, self.backend = inputs, rule, rule_backend(rule, check_backend(backend))
+        self.stable = not rule.printed
+        self.rate = Gate(dim, heads * writes, logit(rate))
+        self.decay = Gate(dim, heads, [-logit(forgetting) for forgetting in forgetting_rates(heads)]) if decay else None
         self.momentum = Gate(dim, heads, 0.0) if momentum else None
         self.w_in = nn.Parameter(torch.empty(heads, rule.memories, self.head_dim, hidden))
         self.w_out = nn.Parameter(torch.empty(heads, rule.memories, hidden, self.head_dim))
@@ -58,7 +68,7 @@ class DeepMemory(Memory):
 
     def initial_state(self, batch: int) -> State:
         empty = deep_rule.empty_state(batch, self.weights, self.momentum is not None)
-        return _joined(self.inputs.initial_state(batch), empty)
+        return joined_state(self.inputs.initial_state(batch), empty)
 
     def mix(self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None) -> tuple[Tensor, State]:
         y, _, state = self._learn(x, state, mask, reset)
@@ -75,25 +85,36 @@ class DeepMemory(Memory):
         x, state, mask, _ = self.prepare(x, state, mask, None)
         q = self.inputs["q"](x, state["conv_q"], mask, None)[0].transpose(1, 2)
         with no_autocast(x):
-            w_in, w_out = deep_rule.changed(self.weights, state["change"])
-            if "q" in self.rule.adaptive:
-                index = 1 + self.rule.adaptive.index("q")
-                q = deep_rule.unit(deep_rule.mlp(q, w_in[:, :, index], w_out[:, :, index]))
-            reading = deep_rule.mlp(q, w_in[:, :, 0], w_out[:, :, 0])
+            reading = self.recall(q, state["change"])
         return self.output(reading.transpose(1, 2), x)
+
+    def recall(self, q: Tensor, change: Tensor) -> Tensor:
+        """What the main memory holds at q [B,H,T,K], after a state's `change`."""
+        w_in, w_out = deep_rule.changed(self.weights, change)
+        if "q" in self.rule.adaptive:
+            index = 1 + self.rule.adaptive.index("q")
+            q = deep_rule.unit(deep_rule.mlp(q, w_in[:, :, index], w_out[:, :, index]))
+        return deep_rule.mlp(q, w_in[:, :, 0], w_out[:, :, 0])
 
     def _learn(
         self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, Tensor, State]:
         inputs, convs = self.inputs(x, state, mask, reset)
         k, v = (inputs["x"], inputs["x"]) if "x" in inputs else (inputs["k"], inputs["v"])
-        gates = self.rate(x), self.decay(x), None if self.momentum is None else self.momentum(x)
+        reading, surprise, after = self._run(Tokens(inputs["q"], k, v, *self._gates(x)), state, mask, reset)
+        return self.output(reading, x), surprise, joined_state(convs, after)
+
+    def _gates(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        rate = self.rate(x)
+        decay = rate.new_full((*x.shape[:2], self.heads), KEEP_ALL) if self.decay is None else self.decay(x)
+        return rate, decay, None if self.momentum is None else self.momentum(x)
+
+    def _run(
+        self, tokens: Tokens, state: State, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, Tensor, ops.DeepState]:
         before = ops.DeepState(state["change"], state["anchor"], state.get("velocity"), state["clock"])
-        reading, surprise, after = ops.deep_memory(
-            inputs["q"], k, v, *gates, self.weights, self.rule, before, mask, reset, self.backend
-        )
-        return self.output(reading, x), surprise, _joined(convs, after)
+        return ops.deep_memory(*tokens, self.weights, self.rule, before, mask, reset, self.backend)
 
 
-def _joined(convs: dict[str, Tensor], deep: ops.DeepState) -> State:
-    return State({**convs, **{name: tensor for name, tensor in deep._asdict().items() if tensor is not None}})
+def joined_state(others: dict[str, Tensor], deep: ops.DeepState) -> State:
+    return State({**others, **{name: tensor for name, tensor in deep._asdict().items() if tensor is not None}})

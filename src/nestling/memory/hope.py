@@ -15,9 +15,12 @@ class Hope(DeepMemory):
     Args:
         hidden: each MLP's hidden width; the head size by default.
         momentum: add momentum to the inner optimiser.
+        decay: let the memories forget.
+        adaptive: which of q, k, v, rate and decay come from memories. By default all but q.
         shared_input: feed the key's and the value's memory one projection of the token, as (83) does. Otherwise each
             has its own.
-        chunk_size, projection_chunk_size, adaptive, erase, self_target, read, max_rate: see `ops.DeepRule`.
+        chunk_size, projection_chunk_size, erase, self_target, read, max_rate, loss, huber_limit, printed: see
+            `ops.DeepRule`.
         conv_size: the window of the convolutions.
     """
 
@@ -28,7 +31,7 @@ class Hope(DeepMemory):
         hidden: int | None = None,
         chunk_size: int = 16,
         projection_chunk_size: int | None = None,
-        adaptive: Sequence[str] = ("k", "v", "rate", "decay"),
+        adaptive: Sequence[str] | None = None,
         momentum: bool = False,
         erase: bool = True,
         self_target: bool = True,
@@ -37,8 +40,17 @@ class Hope(DeepMemory):
         max_rate: float = 1.0,
         conv_size: int = 4,
         backend: str = "auto",
+        decay: bool = True,
+        loss: str = "l2",
+        huber_limit: float = 0.1,
+        printed: Sequence[str] = (),
     ) -> None:
         size = self.head_size(dim, heads)
-        rule = ops.DeepRule(chunk_size, erase, self_target, read, tuple(adaptive), projection_chunk_size, max_rate)
+        if adaptive is None:
+            adaptive = ("k", "v", "rate", "decay") if decay else ("k", "v", "rate")
+        rule = ops.DeepRule(
+            *(chunk_size, erase, self_target, read, tuple(adaptive), projection_chunk_size),
+            *(max_rate, loss, huber_limit, tuple(printed)),
+        )
         inputs = Inputs(dim, heads, conv_size, backend, unit="qx" if shared_input else "qkv")
-        super().__init__(dim, heads, inputs, rule, size if hidden is None else hidden, 0.1, momentum, backend)
+        super().__init__(dim, heads, inputs, rule, size if hidden is None else hidden, 0.1, momentum, backend, decay)

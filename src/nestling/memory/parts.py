@@ -1,7 +1,8 @@
 """The projections and gates that recurrent memories put around their primitive."""
 
 import math
-from typing import cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,20 @@ def logit(p: float) -> float:
     return math.log(p / (1 - p))
 
 
+def start_at(parameter: Tensor, values: float | Sequence[Any]) -> None:
+    """Initialise a parameter, unless transformers has loaded it: that guards only the functions of `nn.init`."""
+    if not getattr(parameter, "_is_hf_initialized", False):
+        with torch.no_grad():
+            parameter.copy_(torch.tensor(values))
+
+
+def check_sizes(**sizes: int) -> None:
+    """Refuse a size that is no whole number from 1."""
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise InputError(f"{name} must be a whole number, at least 1, not {size!r}")
+
+
 class ConvProjection(nn.Module):
     """A linear map into heads, a short causal convolution and SiLU; with `normalise`, unit vectors."""
 
@@ -32,8 +47,7 @@ class ConvProjection(nn.Module):
 
     def __init__(self, dim: int, heads: int, conv_size: int, normalise: bool, backend: str) -> None:
         super().__init__()
-        if conv_size < 1:
-            raise InputError(f"conv_size must be at least 1, not {conv_size}")
+        check_sizes(conv_size=conv_size)
         self.normalise, self.backend = normalise, backend
         self.linear = Linear(dim, dim)
         self.taps = nn.Parameter(torch.empty(conv_size, heads, dim // heads))
@@ -88,9 +102,7 @@ class Gate(nn.Module):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.1 * self.weight.shape[1] ** -0.5)
-        if not getattr(self.bias, "_is_hf_initialized", False):  # transformers guards only nn.init's functions
-            with torch.no_grad():
-                self.bias.copy_(torch.tensor(self.start))
+        start_at(self.bias, self.start)
 
     def forward(self, x: Tensor) -> Tensor:
         """x [B,T,D] to [B,T,H]. The bias is added outside autocast, whose rounding would swallow small changes."""

@@ -1,13 +1,21 @@
 """Memories by name."""
 
+import hashlib
 import inspect
+import os
+import sys
 from collections.abc import Callable
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from typing import Any, TypeVar
 
 from nestling.errors import InputError
 from nestling.memory.base import Memory
 
 MemoryClass = TypeVar("MemoryClass", bound=type[Memory])
+
+PLUGINS = "NESTLING_PLUGINS"
+"""The environment variable that lists Python files which register memories."""
 
 _CLASSES: dict[str, type[Memory]] = {}
 _COMMON_OPTIONS = ("chunk_size", "hidden", "window", "backend")
@@ -27,7 +35,27 @@ def register(name: str) -> Callable[[MemoryClass], MemoryClass]:
 
 def names() -> list[str]:
     """The registered memories."""
+    for file in filter(None, os.environ.get(PLUGINS, "").split(os.pathsep)):
+        _import_file(Path(file))
     return sorted(_CLASSES)
+
+
+def source_digest(name: str) -> str:
+    """A digest of the file that defines a user's memory, so that results do not outlive an edit. Empty for ours."""
+    option_names(name)
+    module = _CLASSES[name].__module__
+    file = None if module.startswith("nestling.") else getattr(sys.modules.get(module), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:12] if file and Path(file).is_file() else ""
+
+
+def option_names(name: str) -> list[str]:
+    """The options that a memory takes. A class that hands `**options` on names their taker as `options_from`."""
+    if name not in _CLASSES and name not in names():
+        raise InputError(f"unknown memory {name!r}; choose from {', '.join(names())}")
+    takers = [_CLASSES[name], *filter(None, [getattr(_CLASSES[name], "options_from", None)])]
+    found = [parameter for taker in takers for parameter in inspect.signature(taker).parameters.values()]
+    named = [parameter.name for parameter in found if parameter.kind is not parameter.VAR_KEYWORD]
+    return [option for option in dict.fromkeys(named) if option not in ("dim", "heads")]
 
 
 def create(name: str, dim: int, heads: int, **options: Any) -> Memory:
@@ -36,12 +64,25 @@ def create(name: str, dim: int, heads: int, **options: Any) -> Memory:
     Every name accepts `chunk_size`, `hidden`, `window` and `backend` and uses those that it needs; None picks its
     default. Other options go to its class.
     """
-    if name not in _CLASSES:
-        raise InputError(f"unknown memory {name!r}; choose from {', '.join(names())}")
-    accepted = inspect.signature(_CLASSES[name]).parameters
+    accepted = option_names(name)
     for option in _COMMON_OPTIONS:
         if option not in accepted or options.get(option) is None:
             options.pop(option, None)
     if unknown := sorted(set(options) - set(accepted)):
         raise InputError(f"{name!r} has no option {unknown[0]!r}; it takes {', '.join(accepted)}")
     return _CLASSES[name](dim=dim, heads=heads, **options)
+
+
+def _import_file(file: Path) -> None:
+    name = f"nestling_plugin_{hashlib.sha256(bytes(file.resolve())).hexdigest()[:12]}"
+    if name in sys.modules:
+        return
+    spec = spec_from_file_location(name, file)
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"the plugin {file} is not a Python file")
+    sys.modules[name] = module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise

@@ -37,6 +37,15 @@ class State(dict[str, Tensor]):
         """Put the rows of `others` after these: the inverse of `select`."""
         return type(self)({name: torch.cat([state[name] for state in (self, *others)]) for name in self})
 
+    def part(self, prefix: str) -> "State":
+        """The tensors named `prefix.NAME`: an inner layer's state."""
+        return State({name.removeprefix(f"{prefix}."): x for name, x in self.items() if name.startswith(f"{prefix}.")})
+
+    @classmethod
+    def of_parts(cls, **parts: "State") -> Self:
+        """The inverse of `part`."""
+        return cls({f"{prefix}.{name}": x for prefix, part in parts.items() for name, x in part.items()})
+
     @property
     def nbytes(self) -> int:
         """Bytes held by all rows."""

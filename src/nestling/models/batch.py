@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestling.data.rows import UNSCORED
 from nestling.errors import InputError
-from nestling.models.readout import UNSCORED
 
 
 @torch.compiler.disable

@@ -85,7 +85,7 @@ class NestlingCache(Cache):
         if odd := sorted(expected.keys() ^ tensors.keys()):
             raise InputError(f"the tensor {odd[0]!r} is {'missing' if odd[0] in expected else 'not one of this model'}")
         for name, like in expected.items():
-            grows = not self.bounded and name.startswith(("mixer.", "start.")) and like.ndim == 4
+            grows = not self.bounded and name.endswith((".keys", ".values"))
             _check_tensor(name, tensors[name], like, grows)
         if own.progress and (tensors["chunk.filled"] > expected["chunk.tokens"].shape[1]).any():
             raise InputError("the tensor 'chunk.filled' counts more tokens than a chunk has")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,25 +10,41 @@ import torch
 from nestling import memory
 from nestling.errors import InputError
 from nestling.models.level_config import FORMAT_VERSION, LevelConfig, check_count
+from nestling.models.levels import Site
+
+WIRINGS = ("dealt", "sequential", "nested", "independent")
+HOPE_ATTENTION = "hope_attention"
 
 
 class NestlingConfig(LevelConfig):
     """A stack of pre-norm blocks, each a memory and then a SwiGLU MLP that continuum levels may adapt.
 
     Args:
-        mixer: one of `nestling.memory.names()`. It gets `chunk_size`, `hidden`, `window`, `backend` and
-            `mixer_options`.
+        mixer: one of `nestling.memory.names()`, or a list that repeats up the stack. Each gets `chunk_size`,
+            `hidden`, `window` and `backend`. "hope_attention" is "attention", with levels required.
+        mixer_options: the mixer's other options. With a list of mixers, a dict of options for each name.
         intermediate_size: the MLP's width. By default 8/3 of `hidden_size`, rounded up to a multiple of 32.
         levels: see `LevelConfig`, also for the `level_` settings.
+        level_wiring: "dealt" gives each adapted block's one MLP to a level in turn. The others give such a block an
+            MLP for each level: "sequential" (70), "nested" (72) or "independent" (74).
     """
 
     model_type = "nestling"
-    defining = ("mixer", "mixer_options", "chunk_size", "window", "num_attention_heads", *LevelConfig.defining)
+    auto_classes = ("NestlingConfig", "NestlingForCausalLM")
+    defining = (
+        "mixer",
+        "mixer_options",
+        "chunk_size",
+        "window",
+        "num_attention_heads",
+        "level_wiring",
+        *LevelConfig.defining,
+    )
     __eq__ = LevelConfig.__eq__  # Otherwise transformers generates one that compares few of the settings.
 
     def __init__(
         self,
-        mixer: str = "hope",
+        mixer: str | Sequence[str] = "hope",
         vocab_size: int = 4096,
         hidden_size: int = 256,
         num_hidden_layers: int = 4,
@@ -52,6 +69,7 @@ class NestlingConfig(LevelConfig):
         pad_token_id: int | None = None,
         use_cache: bool = True,
         format_version: int = FORMAT_VERSION,
+        level_wiring: str = "dealt",
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -67,7 +85,8 @@ class NestlingConfig(LevelConfig):
             **kwargs,
         )
         check_count("hidden_size", hidden_size)
-        self.mixer, self.mixer_options, self.backend = mixer, mixer_options or {}, backend
+        self.mixer = tuple(mixer) if isinstance(mixer, list) else mixer
+        self.mixer_options, self.backend, self.level_wiring = mixer_options or {}, backend, level_wiring
         self.chunk_size, self.hidden, self.window = chunk_size, hidden, window
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
         self.num_hidden_layers, self.num_attention_heads = num_hidden_layers, num_attention_heads
@@ -87,13 +106,61 @@ class NestlingConfig(LevelConfig):
                 f"hidden_size ({self.hidden_size}) must be a multiple of num_attention_heads "
                 f"({self.num_attention_heads})"
             )
-        if not isinstance(self.mixer, str) or not isinstance(self.mixer_options, dict):
-            raise InputError(f"mixer must be a name and mixer_options a dict: {self.mixer!r}, {self.mixer_options!r}")
-        with torch.device("meta"):
-            self.create_mixer()
         super().check()
+        self._check_mixers()
+        self._check_wiring()
 
-    def create_mixer(self) -> memory.Memory:
+    def _check_mixers(self) -> None:
+        named = [self.mixer] if isinstance(self.mixer, str) else self.mixer
+        if not (isinstance(named, list | tuple) and named and all(isinstance(name, str) for name in named)):
+            raise InputError(f"mixer must be a name or a list of names, not {self.mixer!r}")
+        if not isinstance(self.mixer_options, dict):
+            raise InputError(f"mixer_options must be a dict, not {self.mixer_options!r}")
+        if len(named) > self.num_hidden_layers:
+            raise InputError(f"mixer lists {len(named)} layers, but num_hidden_layers is {self.num_hidden_layers}")
+        if HOPE_ATTENTION in named and not self.levels:
+            raise InputError(f"mixer {HOPE_ATTENTION!r} needs levels; without them it is 'attention'")
+        for name, options in {} if isinstance(self.mixer, str) else self.mixer_options.items():
+            if name not in named or not isinstance(options, dict):
+                raise InputError(f"with a list of mixers, mixer_options has a dict for each of them, unlike {name!r}")
+        with torch.device("meta"):
+            for layer in range(len(named)):
+                self.create_mixer(layer)
+
+    def _check_wiring(self) -> None:
+        wiring = self.level_wiring
+        if wiring not in WIRINGS:
+            raise InputError(f"level_wiring must be one of {list(WIRINGS)}, not {wiring!r}")
+        if wiring != "dealt" and not 0 < len(self.levels) <= self.intermediate_size:
+            raise InputError(f"level_wiring {wiring!r} needs from 1 to intermediate_size levels, not {self.levels}")
+        if wiring == "nested" and len(set(self.levels)) < max(2, len(self.levels)):
+            raise InputError(f"level_wiring 'nested' needs two or more levels, all different, not {self.levels}")
+
+    @property
+    def is_nested(self) -> bool:
+        return self.level_wiring == "nested"
+
+    def sites(self) -> list[Site]:
+        if self.level_wiring == "dealt":
+            return super().sites()
+        places = product(self.adapted_layers(), range(len(self.levels)), self.level_matrices)
+        return [Site((layer, f"parts.{level}.{matrix}"), level) for layer, level, matrix in places]
+
+    def mixers(self) -> list[str]:
+        """The registered name of each layer's memory."""
+        return [
+            "attention" if name == HOPE_ATTENTION else name
+            for name in map(self._mixer_at, range(self.num_hidden_layers))
+        ]
+
+    def create_mixer(self, layer: int = 0) -> memory.Memory:
         """One block's memory."""
         common = {name: getattr(self, name) for name in ("chunk_size", "hidden", "window", "backend")}
-        return memory.create(self.mixer, self.hidden_size, self.num_attention_heads, **common | self.mixer_options)
+        own = self.mixer_options if isinstance(self.mixer, str) else self.mixer_options.get(self._mixer_at(layer), {})
+        try:
+            return memory.create(self.mixers()[layer], self.hidden_size, self.num_attention_heads, **common | own)
+        except TypeError as error:
+            raise InputError(f"mixer_options has a value of the wrong type: {error}") from error
+
+    def _mixer_at(self, layer: int) -> str:
+        return self.mixer if isinstance(self.mixer, str) else self.mixer[layer % len(self.mixer)]

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nestling.data.rows import UNSCORED
 from nestling.memory import State
 from nestling.models.levels import Levels, LevelState, Pairs, Place, Tap
 from nestling.models.pieces import Round, cut_rounds, join_rounds
-from nestling.models.readout import UNSCORED, Readout
+from nestling.models.readout import Readout
 from nestling.ops.backends import no_autocast, working_dtype
 
 Stack = Callable[

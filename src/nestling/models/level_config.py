@@ -9,9 +9,12 @@ from typing import Any, ClassVar, Self
 from transformers import PreTrainedConfig
 
 from nestling.errors import InputError
+from nestling.models.auto_map import auto_map
+from nestling.models.inner_rules import INNER_RULES
+from nestling.models.levels import Site, deal_sites
 
 FORMAT_VERSION = 1
-RULES = ("clipped", "whitened")
+RULES = ("clipped", "whitened", *INNER_RULES)
 MATRICES = ("gate", "up", "down")
 
 
@@ -23,7 +26,7 @@ class LevelConfig(PreTrainedConfig):
         level_layers: the layers that adapt. By default the upper half.
         level_matrices: which of their MLPs' "gate", "up" and "down" adapt.
         level_rank: limits the rank, and so the size, of each change.
-        level_rule: the inner optimiser, "clipped" or "whitened". docs/levels.md has both.
+        level_rule: the inner optimiser, one of `RULES`. docs/levels.md has each.
         level_rate: the longest clipped step as a share of the trained matrix's norm, or the share of a chunk's loss
             that its whitened steps would remove. One number, or one for each level.
         level_decay: the share of a change that each update forgets. One number, or one for each level.
@@ -36,6 +39,9 @@ class LevelConfig(PreTrainedConfig):
 
     defining: ClassVar[tuple[str, ...]] = ("levels", "level_matrices", "level_rank", "level_rule")
     """The settings that change what a memory means, besides the shapes of the weights."""
+
+    auto_classes: ClassVar[tuple[str, str]]
+    """The names of the config's and the model's class in `nestling.models`."""
 
     hidden_size: int
     num_hidden_layers: int
@@ -62,6 +68,7 @@ class LevelConfig(PreTrainedConfig):
                 "upgrade nestling"
             )
         super().__init__(**kwargs)
+        self.auto_map = auto_map(*self.auto_classes)
         self.format_version, self.level_rule, self.level_noise = format_version, level_rule, level_noise
         self.levels, self.level_layers, self.level_matrices = map(_tupled, (levels, level_layers, level_matrices))
         self.level_rank, self.level_rate, self.level_decay = level_rank, _tupled(level_rate), _tupled(level_decay)
@@ -76,6 +83,10 @@ class LevelConfig(PreTrainedConfig):
         except (ValueError, TypeError, AttributeError) as error:
             raise InputError(f"{Path(folder) / 'config.json'}: {error}") from error
 
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Nothing. After loading through the stub, transformers would otherwise copy our source into saved folders."""
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.to_json_string() == other.to_json_string()
 
@@ -89,6 +100,15 @@ class LevelConfig(PreTrainedConfig):
         if not self.levels:
             return []
         return sorted(self.level_layers or range(self.num_hidden_layers // 2, self.num_hidden_layers))
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether a level starts afresh whenever the next slower one updates."""
+        return False
+
+    def sites(self) -> list[Site]:
+        """Which level adapts which matrix."""
+        return deal_sites(len(self.levels), self.adapted_layers(), self.level_matrices)
 
     def for_each_level(self, name: str) -> list[float]:
         """`level_rate` or `level_decay`, as one number for each level."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nestling import ops
 from nestling.memory import State
+from nestling.models.inner_rules import INNER_RULES, Lesson, buffer_shape, clipped_size, frobenius
 from nestling.models.whitened import Moments, depth_weight, whitened_step
 from nestling.ops.backends import no_autocast, working_dtype
 
@@ -54,7 +55,7 @@ class Pairs(NamedTuple):
 
     def is_finite(self) -> Tensor:
         """Whether each row's matrix, and the square of its norm, are sure to be finite [B]."""
-        return (_norm(self.inputs) * _norm(self.errors)).square().isfinite().flatten()
+        return (frobenius(self.inputs) * frobenius(self.errors)).square().isfinite().flatten()
 
     def are_lighter(self) -> bool:
         """Whether these pairs take less room and time than their matrix."""
@@ -69,6 +70,7 @@ class LevelState(State):
     - `change.SITE` [B,out,in]: what is added to the trained matrix.
     - `gradient.SITE` [B,out,in], for the slower levels: the part of their chunk's mean gradient known so far.
       Under the whitened rule it holds their steps so far, and `mean`, `variance` and `power` hold the `Moments`.
+      Under the `inner_rules` every level has one, and `held.SITE` is the rule's own buffer.
     - `kept.SITE` [B,1,1], `inputs.SITE` and `errors.SITE`, for the fastest level within a training segment: the
       change is then `kept * change + errors^T inputs`, so that the graph holds one matrix and not one a chunk.
     """
@@ -146,6 +148,7 @@ class Levels:
 
     G is the gradient of the chunk's mean loss, so |E| never passes |W| rate / decay. That is the "clipped" `rule`.
     Under "whitened", every fastest chunk adds a `whitened_step`, which a slower level holds back until its own closes.
+    The other rules are those of `inner_rules`. When `nested`, a level's change is dropped as the next one updates.
     """
 
     chunks: Sequence[int]
@@ -157,6 +160,7 @@ class Levels:
     sites: Sequence[Site]
     weights: Mapping[Place, Tensor]
     on_chunk: Callable[[Mapping[Place, Pairs]], None] | None = None
+    nested: bool = False
 
     def initial_state(self, batch: int) -> LevelState:
         weight = next(iter(self.weights.values()))
@@ -165,8 +169,10 @@ class Levels:
         for site in self.sites:
             width_out, width_in = self.weights[site.place].shape
             shape = (batch, width_out, min(width_in, self.rank or width_in))
-            for kind in ("change", "gradient") if site.level else ("change",):
+            for kind in ("change", "gradient") if site.level or self.rule in INNER_RULES else ("change",):
                 state[f"{kind}.{site.name}"] = weight.new_zeros(shape, dtype=working_dtype(weight))
+            if held := buffer_shape(self.rule, *shape[1:]):
+                state[f"held.{site.name}"] = weight.new_zeros(batch, *held, dtype=working_dtype(weight))
             if self.rule == "whitened":
                 for kind, width in zip(Moments._fields, (shape[2], shape[2], width_out), strict=True):
                     state[f"{kind}.{site.name}"] = weight.new_zeros(batch, 1, width, dtype=working_dtype(weight))
@@ -207,10 +213,15 @@ class Levels:
             for site in self.sites:
                 if self.rule == "whitened":
                     self._step_whitened(state, site, gradients[site.place], loss, sound, due[site.level][:, None, None])
+                elif self.rule in INNER_RULES:
+                    self._step_whole(state, site, gradients[site.place], due[site.level][:, None, None])
                 elif site.level:
                     self._step_slower(state, site, gradients[site.place], due[site.level][:, None, None])
                 else:
                     self._step_fastest(state, site, gradients[site.place], sound[:, None, None], keep_pairs)
+                if self.nested and site.level + 1 < len(due):  # (72)
+                    name = f"change.{site.name}"
+                    state[name] = state[name].masked_fill(due[site.level + 1][:, None, None], 0)
         return state
 
     def drift(self, state: LevelState) -> Tensor:
@@ -218,7 +229,7 @@ class Levels:
         state, shares = state.fold(), []
         for level in range(len(self.chunks)):
             sites = [site for site in self.sites if site.level == level]
-            changes = torch.cat([_norm(state[f"change.{site.name}"])[:, 0] for site in sites], 1)
+            changes = torch.cat([frobenius(state[f"change.{site.name}"])[:, 0] for site in sites], 1)
             trained = torch.stack([self.weights[site.place].detach().norm() for site in sites])
             shares.append(changes.norm(dim=1) / trained.norm())
         return torch.stack(shares, 1)
@@ -227,7 +238,7 @@ class Levels:
         name = site.name
         # Whichever of the matrix and its factors is smaller gives the norm sooner.
         matrix = None if gradient.are_lighter() else gradient.errors.mT @ gradient.inputs
-        kept, size = self._coefficients(site, gradient.norm() if matrix is None else _norm(matrix), due)
+        kept, size = self._coefficients(site, gradient.norm() if matrix is None else frobenius(matrix), due)
         if matrix is not None:
             state[f"change.{name}"] = torch.addcmul(kept * state[f"change.{name}"], size, matrix)
             return
@@ -236,7 +247,7 @@ class Levels:
             older = Pairs(state.pop(f"inputs.{name}"), kept * state.pop(f"errors.{name}"))
             pairs = Pairs(*(torch.cat(both, 1) for both in zip(older, pairs, strict=True)))
             kept = kept * state.pop(f"kept.{name}")
-        if keep_pairs and pairs.are_lighter():
+        if keep_pairs and not self.nested and pairs.are_lighter():
             state.update({f"kept.{name}": kept, f"inputs.{name}": pairs.inputs, f"errors.{name}": pairs.errors})
         else:
             state[f"change.{name}"] = pairs.added_to(kept * state[f"change.{name}"])
@@ -244,10 +255,28 @@ class Levels:
     def _step_slower(self, state: State, site: Site, gradient: Pairs, due: Tensor) -> None:
         total = gradient.added_to(state[f"gradient.{site.name}"], self.chunks[0] / self.chunks[site.level])
         if due.any():
-            kept, size = self._coefficients(site, _norm(total), due)
+            kept, size = self._coefficients(site, frobenius(total), due)
             state[f"change.{site.name}"] = torch.addcmul(kept * state[f"change.{site.name}"], size, total)
             total = total.masked_fill(due, 0)
         state[f"gradient.{site.name}"] = total
+
+    def _step_whole(self, state: State, site: Site, pairs: Pairs, due: Tensor) -> None:
+        gradient, change, held = (f"{kind}.{site.name}" for kind in ("gradient", "change", "held"))
+        tokens = self.chunks[site.level]
+        state[gradient] = pairs.added_to(state[gradient], self.chunks[0] / tokens)
+        if self.rule == "dgd":
+            units = F.normalize(pairs.inputs, dim=2)
+            state[held] = Pairs(units, units).added_to(state[held], 1 / tokens)
+        if not due.any():
+            return
+        norm = torch.linalg.vector_norm(self.weights[site.place], dtype=state[change].dtype)
+        count = (state["chunks"] * self.chunks[0] // tokens).clamp(min=1).to(norm.dtype)[:, None, None]
+        lesson = Lesson(state[gradient], state[change], state.get(held), self.rates[site.level], norm, tokens, count)
+        step, buffer = INNER_RULES[self.rule](lesson)
+        state[change] = torch.where(due, step.add(state[change], alpha=1 - self.decays[site.level]), state[change])
+        state[gradient] = state[gradient].masked_fill(due, 0)
+        if buffer is not None:
+            state[held] = torch.where(due, buffer, state[held])
 
     def _step_whitened(self, state: State, site: Site, pairs: Pairs, loss: Tensor, sound: Tensor, due: Tensor) -> None:
         names = [f"{kind}.{site.name}" for kind in Moments._fields]
@@ -270,12 +299,8 @@ class Levels:
     def _coefficients(self, site: Site, gradient_norm: Tensor, due: Tensor) -> tuple[Tensor, Tensor]:
         """`kept` and `size` [B,1,1] of `E = kept E + size G`, which are 1 and 0 in rows that are not due."""
         scale = torch.linalg.vector_norm(self.weights[site.place], dtype=gradient_norm.dtype)
-        size = -self.rates[site.level] * scale.square() / (scale * gradient_norm).clamp(min=1)
+        size = -clipped_size(self.rates[site.level], scale, gradient_norm)
         return 1 - self.decays[site.level] * due.to(size.dtype), size * due
-
-
-def _norm(matrices: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
 
 
 def _project(x: Tensor, rank: int | None) -> Tensor:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from nestling import ops
 from nestling.memory import State
 from nestling.memory.blocks import Linear, RMSNorm
+from nestling.models.auto_map import write_stub
 from nestling.models.blocks import Block
 from nestling.models.config import NestlingConfig
 from nestling.models.levels import Place, Tap
@@ -32,7 +33,7 @@ class NestlingForCausalLM(StreamingModel):
     def __init__(self, config: NestlingConfig) -> None:
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
         self.post_init()
@@ -49,13 +50,27 @@ class NestlingForCausalLM(StreamingModel):
 
     @property
     def backend(self) -> str:
-        """The back end that the mixers run on."""
-        chosen = getattr(self.layers[0].mixer, "backend", "torch")
-        return ops.resolve_backend(chosen, self.device, working_dtype(self.embed_tokens.weight))
+        """The back end that the mixers run on: the kernels', if any of them is on those."""
+        dtype = working_dtype(self.embed_tokens.weight)
+        chosen = [ops.resolve_backend(getattr(b.mixer, "backend", "torch"), self.device, dtype) for b in self._blocks()]
+        return "native" if "native" in chosen else chosen[0]
 
     @property
     def bounded(self) -> bool:
         return all(block.mixer.bounded for block in self._blocks())
+
+    def shard_units(self) -> list[Block]:
+        """The blocks that FSDP may gather and free one by one.
+
+        The levels run the others once for each chunk, as often as a process's own rows need, and differentiate them
+        in between. So those stay gathered for the whole pass.
+        """
+        return self._blocks()[: min(self.config.adapted_layers(), default=None)]
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        """As in transformers, with the stub that the config's `auto_map` names."""
+        super().save_pretrained(save_directory, *args, **kwargs)
+        write_stub(Path(save_directory), self.config.auto_map)
 
     def _initial_states(self, batch: int) -> list[State]:
         return [block.mixer.initial_state(batch) for block in self._blocks()]
@@ -72,17 +87,12 @@ class NestlingForCausalLM(StreamingModel):
     ) -> tuple[Tensor, list[State]]:
         new_states = []
         for layer, state in enumerate(states, first):
-            arguments = (x, state, mask, reset, {matrix: tap for (at, matrix), tap in taps.items() if at == layer})
-            if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
-                # The reentrant kind would hide the state and the taps from autograd.
-                x, state = checkpoint(self.layers[layer], *arguments, use_reentrant=False)
-            else:
-                x, state = self.layers[layer](*arguments)
+            x, state = self._call_layer(self.layers[layer], layer, taps, x, state, mask, reset)
             new_states.append(state)
         return self.norm(x) if first + len(states) == len(self.layers) else x, new_states
 
     def _adapted_matrix(self, place: Place) -> nn.Linear:
-        return getattr(self.layers[place[0]].mlp, place[1])
+        return cast(nn.Linear, self._blocks()[place[0]].mlp.get_submodule(place[1]))
 
     def _blocks(self) -> list[Block]:
         return cast(list[Block], list(self.layers))
@@ -91,6 +101,8 @@ class NestlingForCausalLM(StreamingModel):
 def cache_bytes(config: NestlingConfig, batch: int = 1, tokens: int = 0) -> int:
     """The `nbytes` of a float32 model's cache, with nothing allocated. Only full attention depends on `tokens`."""
     with torch.device("meta"):
-        cache = NestlingForCausalLM(config).new_cache(batch)
-    growing = 0 if cache.bounded else len(cache.states) + (len(cache.progress.starts) if cache.progress else 0)
+        model = NestlingForCausalLM(config)
+        cache = model.new_cache(batch)
+    grows = [not block.mixer.bounded for block in model._blocks()]
+    growing = sum(grows) + (sum(grows[-len(cache.progress.starts) :]) if cache.progress else 0)
     return cache.nbytes + growing * batch * tokens * 2 * config.hidden_size * torch.float32.itemsize

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nestling.models.readout import UNSCORED
+from nestling.data.rows import UNSCORED
 
 
 class Piece(NamedTuple):

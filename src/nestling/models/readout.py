@@ -10,8 +10,6 @@ from torch.autograd.function import once_differentiable
 from nestling import ops
 from nestling.ops.backends import no_autocast
 
-UNSCORED = -100
-
 
 @dataclass(frozen=True)
 class Readout:

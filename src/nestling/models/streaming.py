@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from nestling import ops
+from nestling.data.rows import UNSCORED
 from nestling.errors import InputError
 from nestling.memory import State
 from nestling.models.batch import next_labels, read_flags
@@ -18,8 +21,8 @@ from nestling.models.cache import NestlingCache
 from nestling.models.continuum import Continuum, initial_progress
 from nestling.models.generation import CACHE_NAME, ForwardOnlyGenerationMixin, given_cache
 from nestling.models.level_config import LevelConfig
-from nestling.models.levels import Levels, Pairs, Place, Tap, deal_sites
-from nestling.models.readout import UNSCORED, Readout
+from nestling.models.levels import Levels, Pairs, Place, Tap
+from nestling.models.readout import Readout
 from nestling.ops.machine import free_bytes
 
 _LIVE_STATES = 3  # the one to go back to after a failure, the current one, and the next
@@ -47,6 +50,10 @@ class StreamingModel(PreTrainedModel, ForwardOnlyGenerationMixin):
         self.gradient_checkpointing = False
         self.on_chunk: Callable[[Mapping[Place, Pairs]], None] | None = None
         """Shown the gradients of each chunk that closes."""
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Nothing, as in `LevelConfig`."""
 
     @property
     def bounded(self) -> bool:
@@ -228,7 +235,7 @@ class StreamingModel(PreTrainedModel, ForwardOnlyGenerationMixin):
         config = self.config
         if not config.levels:
             return None
-        sites = deal_sites(len(config.levels), config.adapted_layers(), config.level_matrices)
+        sites = config.sites()
         weights = {site.place: self._adapted_matrix(site.place).weight for site in sites}
         rates, decays = config.for_each_level("level_rate"), config.for_each_level("level_decay")
         return Levels(
@@ -241,7 +248,16 @@ class StreamingModel(PreTrainedModel, ForwardOnlyGenerationMixin):
             sites,
             weights,
             self.on_chunk,
+            config.is_nested,
         )
+
+    def _call_layer(self, layer: Callable[..., Any], index: int, taps: Mapping[Place, Tap], *arguments: Any) -> Any:
+        """`layer(*arguments, its taps)`, to be computed again in the backward pass under gradient checkpointing."""
+        own = {matrix: tap for (at, matrix), tap in taps.items() if at == index}
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            # The reentrant kind would hide the state and the taps from autograd.
+            return checkpoint(layer, *arguments, own, use_reentrant=False)
+        return layer(*arguments, own)
 
     def _lowest_adapted(self) -> int:
         return self.config.adapted_layers()[0]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nestling.errors import InputError
 from nestling.ops.backends import cast, no_autocast, resolve_backend, working_dtype
 from nestling.ops.checks import check_axes, check_flags, check_floats, check_place
 from nestling.ops.chunked.deep import chunked_deep
@@ -40,14 +41,14 @@ def deep_memory(
         reset: bool [B,T], true where the state and its chunk clock restart before the token.
 
     Returns:
-        The outputs [B,T,H,D]; each token's surprise [B,T,H], which is the main memory's loss and carries no
-        gradient; and the new state.
+        The outputs [B,T,H,D]; each token's surprise [B,T,H], which carries no gradient; and the new state.
+        Surprise is half the squared length of the loss's gradient at the main memory's output: for L2, the loss itself.
     """
     tokens = Tokens(q, k, v, rate, decay, momentum)
     _check_inputs(tokens, weights, rule)
     check_flags(q, mask, reset)
     dtype = working_dtype(v)
-    backend = resolve_backend(backend, q.device, dtype)
+    backend = resolve_backend(rule_backend(rule, backend), q.device, dtype)
     tokens = Tokens(q.to(dtype), k.to(dtype), v.to(dtype), rate.to(dtype), decay.to(dtype), cast(momentum, dtype))
     weights = DeepWeights(weights.w_in.to(dtype), weights.w_out.to(dtype), cast(weights.readout, dtype))
     if state is None:
@@ -63,6 +64,13 @@ def deep_memory(
     with no_autocast(q):
         out, surprise, state = run(tokens, weights, rule, state, mask, reset)
     return out.to(v.dtype), surprise, state
+
+
+def rule_backend(rule: DeepRule, backend: str) -> str:
+    """The back end to ask for. The printed forms have no kernels."""
+    if rule.printed and backend == "native":
+        raise InputError(f"printed={list(rule.printed)} cannot go with the native back end; use auto or torch")
+    return "torch" if rule.printed and backend == "auto" else backend
 
 
 def _check_inputs(tokens: Tokens, weights: DeepWeights, rule: DeepRule) -> None:

@@ -16,6 +16,8 @@ from nestling.errors import InputError
 NORM_EPS = 1e-6
 PROJECTIONS = ("q", "k", "v", "rate", "decay")
 READS = ("token", "chunk_start")
+LOSSES = ("l2", "dot", "huber")
+PRINTED = ("whole_weights", "unclipped", "unhalved", "undamped", "dot_sign")
 
 Layers = tuple[Tensor, Tensor]  # One tensor for W_in and one for W_out.
 
@@ -32,6 +34,8 @@ class DeepRule:
         adaptive: which of q, k, v, rate and decay pass through a memory of their own (83).
         projection_chunk_size: the chunk length of those memories, a multiple of `chunk_size`; None means the same.
         max_rate: the upper end of the inner step size.
+        loss: the inner loss: "l2" (T12), "dot" (92), or "huber", which is linear in each error beyond `huber_limit`.
+        printed: where to follow the papers to the letter; docs/equations.md explains each. The state may then diverge.
     """
 
     chunk_size: int = 16
@@ -41,18 +45,27 @@ class DeepRule:
     adaptive: tuple[str, ...] = ()
     projection_chunk_size: int | None = None
     max_rate: float = 1.0
+    loss: str = "l2"
+    huber_limit: float = 0.1
+    printed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.chunk_size, int) or self.chunk_size < 1:
             raise InputError(f"chunk_size must be a whole number from 1, not {self.chunk_size!r}")
         if not isinstance(self.period, int) or self.period < 1 or self.period % self.chunk_size:
             raise InputError(f"projection_chunk_size ({self.period!r}) must be a multiple of {self.chunk_size}")
-        if self.read not in READS:
-            raise InputError(f"read must be one of {', '.join(READS)}, not {self.read!r}")
-        if len(set(self.adaptive) & set(PROJECTIONS)) != len(self.adaptive):
-            raise InputError(f"adaptive takes each of {', '.join(PROJECTIONS)} at most once, not {self.adaptive!r}")
-        if not 0 < self.max_rate < float("inf"):
-            raise InputError(f"max_rate must be positive and finite, not {self.max_rate!r}")
+        for name, choices in (("read", READS), ("loss", LOSSES)):
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for name, parts in (("adaptive", PROJECTIONS), ("printed", PRINTED)):
+            if len(set(chosen := getattr(self, name)) & set(parts)) != len(chosen):
+                raise InputError(f"{name} takes each of {', '.join(parts)} at most once, not {chosen!r}")
+        for name in ("max_rate", "huber_limit"):
+            if not 0 < getattr(self, name) < float("inf"):
+                raise InputError(f"{name} must be positive and finite, not {getattr(self, name)!r}")
+        for form, loss in (("dot_sign", "dot"), ("unhalved", "l2")):
+            if form in self.printed and self.loss != loss:
+                raise InputError(f"printed {form!r} needs loss={loss!r}, not {self.loss!r}")
 
     @property
     def memories(self) -> int:
@@ -148,9 +161,9 @@ def project(tokens: Tokens, layers: Layers, readout: Tensor | None, rule: DeepRu
 
 
 def gradients(k: Tensor, v: Tensor, layers: Layers, rule: DeepRule) -> tuple[Layers, Layers, Tensor]:
-    """The gradient of `|M(k) - target|^2 / 2` for each token of k and v [B,H,C,D], as outer products.
+    """The gradient of the inner loss for each token of k and v [B,H,C,D], as outer products.
 
-    Returns each layer's inputs [B,H,M,C,in] and errors [B,H,M,C,out], and the main memory's loss [B,H,C].
+    Returns each layer's inputs [B,H,M,C,in] and errors [B,H,M,C,out], and the main memory's surprise [B,H,C].
     Both factors are clipped to length one, which keeps the weights finite on any stream.
     """
     w_in, w_out = layers
@@ -161,11 +174,27 @@ def gradients(k: Tensor, v: Tensor, layers: Layers, rule: DeepRule) -> tuple[Lay
         target = torch.cat([v, mlp(v, w_in[:, :, 1:], w_out[:, :, 1:])], 2) if rule.adaptive else v
     p = k @ w_in
     a, gate = F.silu(p), p.sigmoid()
-    residual = k + a @ w_out - target
+    residual = _loss_gradient(k + a @ w_out, target, rule)
     hidden_error = (residual @ w_out.mT) * (gate + a * (1 - gate))
+    surprise = residual[:, :, 0].detach().square().sum(-1) / 2
+    if "unclipped" in rule.printed:
+        return (k.expand_as(residual), a), (hidden_error, residual), surprise
     inputs = k.expand_as(residual), a * _shrink(a)
     errors = hidden_error * _shrink(hidden_error), residual * (_shrink(residual) * _shrink(a))
-    return inputs, errors, residual[:, :, 0].detach().square().sum(-1) / 2
+    return inputs, errors, surprise
+
+
+def _loss_gradient(output: Tensor, target: Tensor, rule: DeepRule) -> Tensor:
+    if rule.loss == "dot":
+        return (target if "dot_sign" in rule.printed else -target).expand_as(output)
+    if rule.loss == "huber":
+        return (output - target).clamp(-rule.huber_limit, rule.huber_limit)
+    return 2 * (output - target) if "unhalved" in rule.printed else output - target
+
+
+def decaying_weights(weights: DeepWeights, rule: DeepRule) -> Tensor | None:
+    """The trained weights [H,M,P], if decay and DGD act on them as well as on the change."""
+    return pack((weights.w_in, weights.w_out)) if "whole_weights" in rule.printed else None
 
 
 def _shrink(x: Tensor) -> Tensor:

@@ -37,13 +37,13 @@ class Rule(Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 for parameter in group["params"]:
-                    if parameter.grad is None:
+                    if (gradient := parameter.grad) is None:
                         continue
                     state = self.state[parameter]
                     state["step"] = state.get("step", torch.zeros((), dtype=torch.float64)).cpu() + 1
                     if group["weight_decay"]:
                         parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    self._update(parameter, parameter.grad.to_dense(), state, group)
+                    self._update(parameter, gradient.to_dense() if gradient.is_sparse else gradient, state, group)
         return loss
 
     def _update(self, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], group: Group) -> None:

@@ -26,7 +26,7 @@ def _declared(model: nn.Module) -> dict[Tensor, str]:
     kinds: dict[Tensor, str] = {}
     for module in model.modules():
         names = ("weight",) if isinstance(module, _CONVOLUTIONS) else getattr(module, "elementwise", ())
-        kinds |= {getattr(module, name): "other" for name in names}
+        kinds |= {parameter: "other" for name in names if (parameter := getattr(module, name)) is not None}
         if isinstance(module, nn.Embedding):
             kinds[module.weight] = "embedding"
     if callable(find_head := getattr(model, "get_output_embeddings", None)) and (head := find_head()) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -108,9 +109,14 @@ class M3(Rule):
         total.zero_()
 
     def _orthogonalise(self, matrices: Tensor, group: Group) -> Tensor:
-        return orthogonalise(
-            matrices, group["ns_steps"], self.ns_dtype or (torch.bfloat16 if matrices.is_cuda else None)
-        )
+        dtype = self.ns_dtype or (torch.bfloat16 if matrices.is_cuda else None)
+        if not hasattr(matrices, "device_mesh"):
+            return orthogonalise(matrices, group["ns_steps"], dtype)
+        from torch.distributed.tensor import distribute_tensor
+
+        sharded: Any = matrices  # Under FSDP, gathering once is cheaper than a collective in every product.
+        result = orthogonalise(sharded.full_tensor(), group["ns_steps"], dtype)
+        return distribute_tensor(result, sharded.device_mesh, sharded.placements, src_data_rank=None)
 
 
 def _sorted_groups(params: Parameters) -> Iterator[Group]:

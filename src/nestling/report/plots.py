@@ -25,22 +25,25 @@ def plot_lines(path: Path, lines: Mapping[str, Points], *, x_label: str, y_label
         _draw(lines, x_label, y_label, (7, 4)).savefig(temporary)
 
 
-def svg_lines(lines: Mapping[str, Points], *, x_label: str, y_label: str) -> Markup:
+def svg_lines(lines: Mapping[str, Points], *, x_label: str, y_label: str, log_x: bool = False) -> Markup:
     """The same, to be set into a page."""
     text = StringIO()
     blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    _draw(lines, x_label, y_label, (9, 3)).savefig(text, format="svg", metadata=blank)
+    _draw(lines, x_label, y_label, (9, max(3, 0.4 * len(lines))), log_x).savefig(text, format="svg", metadata=blank)
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
 
 
-def _draw(lines: Mapping[str, Points], x_label: str, y_label: str, size: tuple[float, float]) -> Figure:
+def _draw(
+    lines: Mapping[str, Points], x_label: str, y_label: str, size: tuple[float, float], log_x: bool = False
+) -> Figure:
     from matplotlib.figure import Figure  # slow to import, and needed only when a job ends
 
     figure = Figure(figsize=size, dpi=130, layout="constrained")
-    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-    for label, points in lines.items():
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, xscale="log" if log_x else "linear")
+    for points in lines.values():
         marker = "o" if len(points) <= _MAX_MARKED_POINTS else None
-        axes.plot([x for x, _ in points], [y for _, y in points], label=label, marker=marker, markersize=4, linewidth=1)
+        axes.plot([x for x, _ in points], [y for _, y in points], marker=marker, markersize=4, linewidth=1)
     axes.grid(alpha=0.3)
-    axes.legend(loc="best")
+    for text in axes.legend(axes.lines, list(lines), loc="best").get_texts():
+        text.set_parse_math(False)  # A name may hold dollar signs.
     return figure

@@ -1,5 +1,6 @@
 """The outer loop, and training a language model with it."""
 
+from nestling.training import processes
 from nestling.training.graft_settings import GraftSettings
 from nestling.training.grafting import GraftResult, train_graft
 from nestling.training.loop import Diverged, Job, Loop
@@ -16,6 +17,7 @@ __all__ = [
     "LoopSettings",
     "Settings",
     "TrainResult",
+    "processes",
     "train",
     "train_graft",
 ]

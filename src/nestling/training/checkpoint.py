@@ -1,7 +1,11 @@
-"""A checkpoint is one safetensors file with JSON in its header, so it is replaced whole or not at all."""
+"""A checkpoint is a safetensors file with JSON in its header, so it is replaced whole or not at all.
+
+With several processes, each first writes its own part beside that file, whose header then names the parts.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,7 @@ from torch.optim import Optimizer
 
 from nestling.errors import InputError
 from nestling.files import atomic_write
+from nestling.training import processes
 
 VERSION = 1
 
@@ -20,55 +25,107 @@ VERSION = 1
 def save_checkpoint(
     path: Path, model: nn.Module, optimizers: Sequence[Optimizer], job: Mapping[str, Tensor], header: dict[str, Any]
 ) -> None:
-    """Write the trainable weights, their optimiser state, the job's tensors and `header`."""
-    tensors = {f"job/{name}": tensor for name, tensor in job.items()}
+    """Write the trainable weights, their optimiser state, the job's tensors and `header`. All processes must call."""
+    common: dict[str, Tensor] = {}
     for name, parameter in _trainable(model).items():
-        tensors[f"model/{name}"] = parameter
+        common[f"model/{name}"] = parameter
         for optimizer in optimizers:
-            tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
-    # Copies, because safetensors refuses views and tensors that share storage.
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    try:
-        with atomic_write(path) as temporary:
-            save_file(copies, temporary, {"nestling_checkpoint": json.dumps({"version": VERSION, **header})})
-    except SafetensorError as error:  # which is how it reports a full disk
-        raise OSError(f"cannot write {path}: {error}") from error
+            common |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+    own = {f"job/{name}": tensor for name, tensor in job.items()}
+    own |= {name: processes.own_part(common.pop(name)) for name in list(common) if processes.is_sharded(common[name])}
+    parts: list[str] = []
+    if processes.count() == 1:
+        common |= own
+    else:
+        step = header["position"]["step"]
+        parts = [f"{path.stem}.{step}.{rank}{path.suffix}" for rank in range(processes.count())]
+        with processes.together():
+            _write(path.with_name(parts[processes.rank()]), own, {})
+    with processes.together():
+        if processes.rank() == 0:
+            _write(path, common, {"nestling_checkpoint": json.dumps({"version": VERSION, "parts": parts, **header})})
+            for old in path.parent.glob(f"{path.stem}.*.*{path.suffix}"):
+                if old.name not in parts:
+                    old.unlink()
 
 
+@contextmanager
 def load_checkpoint(
     path: Path, model: nn.Module, optimizers: Sequence[Optimizer]
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Restore the model and the optimisers in place. Returns the job's tensors and the header."""
-    tensors, header = _read(path)
-    parameters = _trainable(model)
-    weights = section(tensors, "model")
-    if {name: weight.shape for name, weight in weights.items()} != {name: p.shape for name, p in parameters.items()}:
-        raise InputError(f"{path} is the checkpoint of another model")
-    owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-    with torch.no_grad():
+) -> Iterator[tuple[Mapping[str, Tensor], dict[str, Any]]]:
+    """Restore the model and the optimisers in place, whatever number of processes saved them.
+
+    Yields the job's tensors, which are read when asked for, and the header.
+    """
+    with ExitStack() as files:
+        tensors, header = _open(path, files)
+        parameters = _trainable(model)
+        owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+        weights = tensors.section("model")
+        if weights.keys() != parameters.keys():
+            raise InputError(f"{path} is the checkpoint of another model")
         for name, parameter in parameters.items():
-            parameter.copy_(weights[name])
-    for key, value in section(tensors, "optimizer").items():
-        name, slot = key.rsplit("/", 1)
-        parameter = parameters[name]
-        owners[parameter].state[parameter][slot] = value.to(parameter.device, copy=True)
-    return {name: tensor.clone() for name, tensor in section(tensors, "job").items()}, header
+            if (weight := weights[name]).shape != parameter.shape:
+                raise InputError(f"{path} is the checkpoint of another model")
+            parameter.detach().copy_(processes.placed_like(weight, parameter))
+        for key, value in tensors.section("optimizer").items():
+            name, slot = key.rsplit("/", 1)
+            parameter = parameters[name]
+            owners[parameter].state[parameter][slot] = processes.placed_like(value, parameter)
+        yield tensors.section("job"), header
 
 
 def section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """The tensors named `prefix/...`, by the rest of their names."""
-    return {name.removeprefix(f"{prefix}/"): value for name, value in tensors.items() if name.startswith(f"{prefix}/")}
+    return {name.removeprefix(f"{prefix}/"): tensors[name] for name in tensors if name.startswith(f"{prefix}/")}
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+class _Stored(Mapping[str, Tensor]):
+    """Tensors in open files. One that several files hold is their pieces, one after another."""
+
+    def __init__(self, homes: dict[str, list[Any]], prefix: str = "") -> None:
+        self.homes, self.prefix = homes, prefix
+
+    def section(self, name: str) -> "_Stored":
+        return _Stored(self.homes, f"{name}/")
+
+    def __getitem__(self, name: str) -> Tensor:
+        pieces = [file.get_tensor(self.prefix + name) for file in self.homes[self.prefix + name]]
+        return torch.cat(pieces) if pieces[1:] else pieces[0].clone()
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.removeprefix(self.prefix) for name in self.homes if name.startswith(self.prefix))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    # Copies, because safetensors refuses views and tensors that share storage.
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     try:
-        with safe_open(path, "pt") as file:
-            header = json.loads(file.metadata()["nestling_checkpoint"])
-            if header["version"] != VERSION:
-                raise InputError(f"{path} has checkpoint version {header['version']}; this Nestling reads {VERSION}")
-            return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118 (not iterable)
+        with atomic_write(path) as temporary:
+            save_file(copies, temporary, metadata or None)
+    except SafetensorError as error:  # which is how it reports a full disk
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+def _open(path: Path, stack: ExitStack) -> tuple[_Stored, dict[str, Any]]:
+    try:
+        files = [stack.enter_context(safe_open(path, "pt"))]
+        header = json.loads(files[0].metadata()["nestling_checkpoint"])
+        if header["version"] != VERSION:
+            raise InputError(f"{path} has checkpoint version {header['version']}; this Nestling reads {VERSION}")
+        files += [stack.enter_context(safe_open(path.with_name(part), "pt")) for part in header.get("parts", ())]
+    except FileNotFoundError as error:
+        raise InputError(f"{path} lacks a part ({error}); all machines must share its folder") from None
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError):
         raise InputError(f"{path} is damaged or is no checkpoint; remove it to train from the first step") from None
+    homes: dict[str, list[Any]] = {}
+    for file in files:
+        for name in file.keys():  # noqa: SIM118 (not iterable)
+            homes.setdefault(name, []).append(file)
+    return _Stored(homes), header
 
 
 def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:

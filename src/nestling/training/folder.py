@@ -17,6 +17,8 @@ from nestling.data import find_files
 from nestling.data.corpus import Text, survey
 from nestling.errors import InputError
 from nestling.files import atomic_write
+from nestling.training.config_file import merged
+from nestling.training.journal import TRACKER_FOLDER
 from nestling.training.settings import LoopSettings, flag
 
 VERSION = 1
@@ -28,11 +30,12 @@ _MODEL_FILES = (
     "config.json",
     "model.safetensors",
     "graft.safetensors",
+    "modeling_nestling.py",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
 )
-_FREE_ON_RESUME = ("save_every", "valid_every", "device", "backend")
+_FREE_ON_RESUME = ("save_every", "valid_every", "device", "backend", "sharding", "tracker", "checkpointing")
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Record(Generic[_Settings]):
             before = getattr(self.settings, name)
             if name == "config":
                 for key in value:
-                    _check_unchanged(f"--set {key}", before.get(key), value[key])
+                    _check_unchanged(f"--set {key}", before.get(key), merged(before, value)[key])
             elif name not in free:
                 _check_unchanged(flag(name), before, value)
         return replace(self.settings, **{name: options[name] for name in free & set(options)})
@@ -95,6 +98,7 @@ class RunFolder:
         self.record, self.log, self.plot = path / "run.json", path / "log.jsonl", path / "loss.png"
         self.checkpoint = self.work / "state.safetensors"
         self.own_paths = [*(path / name for name in _MODEL_FILES), self.work, self.record, self.log, self.plot]
+        self.own_paths.append(path / TRACKER_FOLDER)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

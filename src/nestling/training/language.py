@@ -2,48 +2,68 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from nestling.data import start_token_id
 from nestling.data.corpus import Corpus
 from nestling.data.rows import UNSCORED, Batch, Rows
-from nestling.memory import Memory
+from nestling.data.streams import StreamRows
 from nestling.models import NestlingCache, NestlingForCausalLM
+from nestling.training import processes
 from nestling.training.checkpoint import section
+from nestling.training.hardware import choose_device
+from nestling.training.loop import Loop, Position, Progress
 from nestling.training.settings import Settings
+from nestling.training.sizing import model_config, pass_layout
 
 _SPAN = 16_384
 _VALID_ROW_TOKENS = 4096  # validation takes fewer rows rather than shorter streams
 
 
 class LanguageJob:
-    """Next-token prediction on continuous streams. Each part of a step has its own rows and its own cache."""
+    """Next-token prediction on continuous streams. Each process has its own rows, and each of its passes a cache."""
 
     def __init__(self, model: NestlingForCausalLM, corpus: Corpus, settings: Settings) -> None:
-        self.corpus, self.batch_size, self.device = corpus, settings.batch_size, model.device
+        self.corpus, self.device = corpus, model.device
+        self.passes, self.pass_rows = pass_layout(settings)
+        count, own = settings.batch_size * settings.accumulate, self.passes * self.pass_rows
+        self.own = range(processes.rank() * own, (processes.rank() + 1) * own)
         # Full attention keeps every token since the last reset, so its spans stay as short as a segment.
-        bounded = all(module.bounded for module in model.modules() if isinstance(module, Memory))
-        layout = (settings.length, settings.block, settings.span or (_SPAN if bounded else settings.length))
-        self.rows = Rows(corpus.train, settings.batch_size * settings.accumulate, *layout, seed=settings.seed)
+        layout = (settings.length, settings.block, settings.span or (_SPAN if model.bounded else settings.length))
+        self.rows: Rows | StreamRows
+        if settings.dataset:
+            self.rows = StreamRows(settings.dataset, corpus.tokenizer, corpus.held_out, count, *layout, self.own)
+        else:
+            self.rows = Rows(corpus.train, count, *layout, settings.seed, self.own)
         valid_count = min(max(len(corpus.valid.ids) // _VALID_ROW_TOKENS, 1), settings.batch_size)
         self.valid_rows = Rows(corpus.valid, valid_count, *layout, seed=0)
-        self.new_cache = model.new_cache
-        self.caches = [model.new_cache(settings.batch_size) for _ in range(settings.accumulate)]
-        self._loaded: tuple[int, Batch] | None = None
+        self.blank = model.new_cache()  # A sharded model can make none.
+        self.caches = [self._new_cache(self.pass_rows) for _ in range(self.passes)]
+        self._loaded: tuple[int, Batch, float] | None = None
 
     def loss(self, model: nn.Module, step: int, part: int) -> tuple[Tensor, int]:
         if self._loaded is None or self._loaded[0] != step:
-            self._loaded = step, self.rows.batch(step)
-        whole = self._loaded[1]
-        batch = Batch(*(array[part * self.batch_size : (part + 1) * self.batch_size] for array in whole))
-        return self._losses(model, batch, self.caches[part]).sum() / _scored(whole), _scored(batch)
+            own = self.rows.batch(step)
+            scored = processes.total(torch.tensor(_scored(own), device=self.device))
+            self._loaded = step, own, int(scored) / processes.count()
+        _, own, mean_scored = self._loaded
+        batch = Batch(*(array[part * self.pass_rows : (part + 1) * self.pass_rows] for array in own))
+        return self._losses(model, batch, self.caches[part]).sum() / mean_scored, _scored(batch)
 
     def release(self, part: int) -> None:
         self.caches[part].detach()
 
+    def counts(self) -> dict[str, Tensor]:
+        """How often each level has updated, over this process's rows."""
+        updates = [cache.updates for cache in self.caches if cache.updates is not None]
+        return {"level_updates": torch.cat(updates).sum(0)} if updates else {}
+
     def validate(self, model: nn.Module) -> dict[str, float]:
-        cache, nats, tokens = self.new_cache(self.valid_rows.count), 0.0, 0
+        cache, nats, tokens = self._new_cache(self.valid_rows.count), 0.0, 0
         for batch in self.valid_rows.once():
             batch.targets[batch.targets == self.corpus.valid.start_id] = UNSCORED  # a document's end has no bytes
             nats += float(self._losses(model, batch, cache).sum())
@@ -52,19 +72,50 @@ class LanguageJob:
         return {"valid_loss": nats / tokens, "valid_bits_per_byte": nats / math.log(2) / self.corpus.valid_bytes}
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            f"{part}/{name}": tensor
-            for part, cache in enumerate(self.caches)
-            for name, tensor in cache.state_dict().items()
-        }
+        """By row, so that any number of processes can go on from it."""
+        tensors = {}
+        for index, row in enumerate(self.own):
+            cache = self.caches[index // self.pass_rows].copy()
+            cache.batch_select_indices([index % self.pass_rows])
+            tensors |= {f"{row}/{name}": tensor for name, tensor in cache.state_dict().items()}
+        if isinstance(self.rows, StreamRows):
+            tensors |= {f"stream/{row}": torch.from_numpy(state) for row, state in self.rows.state_dict().items()}
+        return tensors
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        for part, cache in enumerate(self.caches):
-            cache.load_state_dict(section(tensors, str(part)))
+        for part in range(self.passes):
+            rows = self.own[part * self.pass_rows : (part + 1) * self.pass_rows]
+            caches = [self.blank.copy() for _ in rows]
+            for row, cache in zip(rows, caches, strict=True):
+                cache.load_state_dict(section(tensors, str(row)))
+                if isinstance(self.rows, StreamRows):
+                    self.rows.load_row(row, tensors[f"stream/{row}"].numpy())
+            self.caches[part] = caches[0].join(*caches[1:])
+
+    def _new_cache(self, rows: int) -> NestlingCache:
+        cache = self.blank.copy()
+        cache.batch_repeat_interleave(rows)
+        return cache
 
     def _losses(self, model: nn.Module, batch: Batch, cache: NestlingCache) -> Tensor:
         inputs, targets, resets = (torch.from_numpy(array).to(self.device) for array in batch)
         return model(inputs, targets=targets, reset=resets if batch.resets.any() else None, cache=cache).losses
+
+
+def new_model(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> NestlingForCausalLM:
+    """The untrained model that the settings and their seed describe."""
+    torch.manual_seed(settings.seed)
+    return NestlingForCausalLM(model_config(settings, len(tokenizer), start_token_id(tokenizer)))
+
+
+def fit_language_model(
+    model: NestlingForCausalLM, corpus: Corpus, settings: Settings, checkpoint: Path, log: Path, progress: Progress
+) -> Position:
+    """Train `model` in place, going on from `checkpoint` if that exists."""
+    model.to(choose_device(settings.device))
+    model.gradient_checkpointing = settings.checkpointing
+    job = LanguageJob(model, corpus, settings)
+    return Loop(model, job, settings, checkpoint, log, job.passes).run(progress)
 
 
 def _scored(batch: Batch) -> int:

@@ -1,6 +1,5 @@
 """The one outer loop. It knows nothing of text: a `Job` supplies the losses."""
 
-import json
 import math
 import signal
 import threading
@@ -9,15 +8,18 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from nestling.errors import InputError
+from nestling.training import processes
 from nestling.training.checkpoint import load_checkpoint, save_checkpoint
-from nestling.training.hardware import uses_bfloat16
+from nestling.training.hardware import uses_bfloat16, uses_fsdp
+from nestling.training.journal import open_journal
 from nestling.training.optimizers import create_optimizers
 from nestling.training.settings import LoopSettings
 
@@ -30,10 +32,12 @@ class Diverged(InputError):
 
 
 class Job(Protocol):
-    """What the loop trains. Each step has `accumulate` parts, and its data must depend on `step` and `part` alone."""
+    """What the loop trains. Each step has `accumulate` parts, and its data must depend on `step`, `part` and its
+    `state_dict` alone. A job may also have `counts()`: tensors that are summed over the processes and logged.
+    """
 
     def loss(self, model: nn.Module, step: int, part: int) -> tuple[Tensor, int]:
-        """This part's share of the step's loss, and how many tokens it scored."""
+        """This part's share of its process's loss, and how many tokens it scored."""
 
     def release(self, part: int) -> None:
         """Cut whatever the part carries to the next step from its graph. Called after its backward pass."""
@@ -67,43 +71,57 @@ def schedule(done: float, warmup: float, decay: float) -> float:
 
 
 class Loop:
-    """Trains `model`, which is on its device already, going on from `checkpoint` if that file exists."""
+    """Trains `model`, which is on its device already, going on from `checkpoint` if that file exists.
 
-    def __init__(self, model: nn.Module, job: Job, settings: LoopSettings, checkpoint: Path, log: Path) -> None:
+    Among several processes the losses are averaged, and each makes `passes` forward passes in a step.
+    """
+
+    def __init__(
+        self, model: nn.Module, job: Job, settings: LoopSettings, checkpoint: Path, log: Path, passes: int | None = None
+    ) -> None:
         self.model, self.job, self.settings, self.checkpoint, self.log = model, job, settings, checkpoint, log
-        self.device = next(model.parameters()).device
+        self.device, self.passes = next(model.parameters()).device, passes or settings.accumulate
+        self.is_sharded, self.position = uses_fsdp(settings.sharding), Position()
+        processes.connect(self.device)
+        if self.is_sharded:  # Not through Accelerate, which skips FSDP on a CPU and knows nothing of the levels.
+            processes.shard(model, self.device)
         self.optimizers = create_optimizers(model, settings.optimizer, settings.lr, settings.weight_decay)
-        self.position = Position()
         if checkpoint.exists():
-            carried, header = load_checkpoint(checkpoint, model, self.optimizers)
-            job.load_state_dict(carried)
+            with load_checkpoint(checkpoint, model, self.optimizers) as (carried, header):
+                job.load_state_dict(carried)
             self.position = Position(**header["position"])
-        # Accelerate fixes its device and precision for the whole process, so those two are chosen here, for each run.
-        self.accelerator = Accelerator(device_placement=False)
-        self.wrapped, *self.optimizers = self.accelerator.prepare(model, *self.optimizers)
+        self.wrapped = model
+        if processes.count() > 1 and not self.is_sharded:
+            accelerator = Accelerator(device_placement=False, cpu=self.device.type == "cpu", mixed_precision="no")
+            self.wrapped = accelerator.prepare(model)
 
     def run(self, progress: Progress) -> Position:
         """Train to the end. Ctrl-C or SIGTERM finishes the step, saves, and raises `KeyboardInterrupt`."""
         position, settings = self.position, self.settings
         started = perf_counter() - position.seconds
-        with self.log.open("ab") as log, _deferred_interrupts() as interrupted:
-            log.truncate(min(position.log_bytes, log.tell()))  # steps after the checkpoint will be taken again
+        # Steps after the checkpoint will be taken again, so the log drops them.
+        with open_journal(self.log, position.log_bytes, settings.tracker) as log, _deferred_interrupts() as interrupted:
             while not position.finished:
                 record = self._step()
-                position.seconds = perf_counter() - started
+                # All processes must agree on when to stop.
+                seconds, stopping = self._totals(perf_counter() - started, interrupted.is_set())
+                position.seconds = seconds / processes.count()
                 position.finished = self._share_done(position.step) >= 1
                 if position.finished or position.step % settings.valid_every == 0:
                     record |= self._validate()
-                log.write(json.dumps(record | {"seconds": position.seconds}).encode() + b"\n")
-                log.flush()
-                position.log_bytes = log.tell()
+                position.log_bytes = log(record | {"seconds": position.seconds})
                 progress(self._describe(record), min(self._share_done(position.step), 1.0))
-                stopping = interrupted.is_set()
+                stopping = stopping or (processes.count() == 1 and interrupted.is_set())
                 if stopping or position.finished or position.step % settings.save_every == 0:
                     self._save()
                 if stopping:
                     raise KeyboardInterrupt
         return position
+
+    def _totals(self, *values: float) -> list[float]:
+        if processes.count() == 1:
+            return list(values)
+        return processes.total(torch.tensor(values, dtype=torch.float64, device=self.device)).tolist()
 
     def _share_done(self, step: float) -> float:
         steps, minutes = self.settings.steps, self.settings.minutes
@@ -114,7 +132,7 @@ class Loop:
         started = perf_counter()
         torch.manual_seed(hash((settings.seed, position.step)))  # dropout repeats after a resume, with no saved state
         loss, tokens = self._accumulate_gradients()
-        norm = float(self.accelerator.clip_grad_norm_(self.wrapped.parameters(), settings.clip))
+        norm = float(processes.whole(nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip)))
         self._require_finite({"loss": loss, "gradient": norm}, position.step + 1)
         lr = settings.lr * schedule(self._share_done(position.step + 0.5), settings.warmup, settings.decay)
         for optimizer in self.optimizers:
@@ -125,33 +143,37 @@ class Loop:
         position.step += 1
         position.tokens += tokens
         position.step_seconds += perf_counter() - started
-        return {"step": position.step, "tokens": position.tokens, "loss": loss, "lr": lr, "gradient_norm": norm}
+        record = {"step": position.step, "tokens": position.tokens, "loss": loss, "lr": lr, "gradient_norm": norm}
+        return record | {name: processes.total(x).tolist() for name, x in getattr(self.job, "counts", dict)().items()}
 
     def _accumulate_gradients(self) -> tuple[float, int]:
         self.wrapped.train()
-        loss, tokens, parts = torch.zeros((), device=self.device), 0, self.settings.accumulate
-        for part in range(parts):
-            with self.accelerator.no_sync(self.wrapped) if part < parts - 1 else nullcontext():
+        loss, tokens = torch.zeros((), device=self.device), 0
+        for part in range(self.passes):
+            waits = part < self.passes - 1 and isinstance(self.wrapped, DistributedDataParallel)
+            with cast(DistributedDataParallel, self.wrapped).no_sync() if waits else nullcontext():
                 with self._autocast():
                     share, count = self.job.loss(self.wrapped, self.position.step, part)
-                self.accelerator.backward(share)
+                share.backward()
             self.job.release(part)
             loss, tokens = loss + share.detach(), tokens + count
-        return float(loss), tokens
+        total_loss, total_tokens = self._totals(float(loss), tokens)
+        return total_loss / processes.count(), int(total_tokens)
 
     def _validate(self) -> dict[str, float]:
         self.model.eval()
         with torch.no_grad(), self._autocast():
             scores = self.job.validate(self.model)
+        if self.is_sharded:  # With no backward pass, the weights would stay gathered.
+            cast(Any, self.model).reshard()
         self._require_finite(scores, self.position.step)
         self.position.scores = scores
         return scores
 
     def _save(self) -> None:
-        largest = torch.stack(
-            [parameter.detach().abs().max() for parameter in self.model.parameters() if parameter.requires_grad]
-        ).max()
-        self._require_finite({"largest weight": float(largest)}, self.position.step)
+        weights = [processes.own_part(weight.detach()) for weight in self.model.parameters() if weight.requires_grad]
+        (largest,) = self._totals(float(torch.stack([x.abs().max() for x in weights if x.numel()]).max()))
+        self._require_finite({"largest weight": largest}, self.position.step)
         header = {"position": asdict(self.position), "settings": asdict(self.settings)}
         save_checkpoint(self.checkpoint, self.model, self.optimizers, self.job.state_dict(), header)
 

@@ -8,6 +8,7 @@ from typing import Any
 from nestling.data.tokenizer import MIN_VOCAB_SIZE
 from nestling.errors import InputError
 from nestling.ops import BACKENDS
+from nestling.training.config_file import check_types
 
 OPTIMIZERS = ("adamw", "muon", "m3", "m3_printed", "delta_momentum", "preconditioned_momentum", "deep_momentum", "dgd")
 _BLOCK_WITHOUT_LEVELS = 64
@@ -31,8 +32,11 @@ class LoopSettings:
     save_every: int = 1000
     precision: str = "auto"
     device: str = "auto"
+    sharding: str | None = None
+    tracker: str | None = None
 
     def __post_init__(self) -> None:
+        check_types(self)
         if self.steps is None and self.minutes is None:
             raise InputError("give --steps or --minutes")
         self._check_positive("steps", "minutes", "accumulate", "lr", "clip", "valid_every", "save_every")
@@ -42,6 +46,7 @@ class LoopSettings:
         self._check_between("seed", 0, 2**32 - 1)
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
+        check_choice("sharding", self.sharding or "ddp", ("ddp", "fsdp"))
 
     def _check_positive(self, *names: str) -> None:
         for name in names:
@@ -58,7 +63,10 @@ class Settings(LoopSettings):
     """The settings of a language model's run. `config` holds further arguments of `NestlingConfig`."""
 
     preset: str
-    mixer: str = "hope"
+    start_from: str | None = None
+    dataset: str | None = None
+    checkpointing: bool = False
+    mixer: str | tuple[str, ...] = "hope"
     levels: tuple[int, ...] = (256, 1024)
     config: dict[str, Any] = field(default_factory=dict)
     backend: str = "auto"
@@ -96,8 +104,15 @@ class Settings(LoopSettings):
         values = dict(PRESETS[preset])
         if "minutes" in options:
             values["steps"] = None
-        if (levels := options.get("levels")) and levels[0] > 0:
+        if (
+            (levels := options.get("levels"))
+            and isinstance(levels, list | tuple)
+            and type(levels[0]) is int
+            and levels[0] > 0
+        ):
             values["length"] += -values["length"] % levels[0]
+        if not isinstance(options.get("config", {}), dict):
+            raise InputError(f"config must be a table of the model's settings, not {options['config']!r}")
         config = values["config"] | options.get("config", {})
         return cls(preset=preset, **values | options | {"config": config})
 
@@ -110,13 +125,13 @@ def check_options(options: Collection[str], kind: type[LoopSettings]) -> None:
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     """Refuse a value that is not among `choices`."""
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise InputError(f"unknown {flag(name)} {value!r}; choose from {', '.join(choices)}")
 
 
 def flag(name: str) -> str:
     """A setting as the command line spells it."""
-    return "--" + name.replace("_", "-")
+    return "--from" if name == "start_from" else "--" + name.replace("_", "-")
 
 
 def _shape(width: int, layers: int, heads: int) -> dict[str, Any]:

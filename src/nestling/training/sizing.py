@@ -1,6 +1,7 @@
 """The model that a run's settings describe, and whether it can be trained here."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -9,18 +10,26 @@ from nestling import ops
 from nestling.errors import InputError
 from nestling.models import NestlingConfig, NestlingForCausalLM, cache_bytes
 from nestling.ops.machine import free_bytes
-from nestling.training.hardware import choose_device, uses_bfloat16
+from nestling.training import processes
+from nestling.training.hardware import choose_device, uses_bfloat16, uses_fsdp
+from nestling.training.journal import check_tracker
 from nestling.training.settings import Settings, flag
 
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments
 _KEPT_PER_WIDTH, _KEPT_PER_MLP_WIDTH = 16, 3  # activations that a block keeps for each token, at least
+_SHARDED_OPTIMIZERS = ("adamw", "muon", "m3", "m3_printed", "preconditioned_momentum")
 _FLAGS = ("mixer", "levels", "backend", "vocab_size")
 _FIXED = ("bos_token_id", "eos_token_id", "pad_token_id", "format_version", "kwargs")
 
 
+def model_setting_names() -> list[str]:
+    """What `--set` can name."""
+    return [name for name in inspect.signature(NestlingConfig).parameters if name not in _FLAGS + _FIXED]
+
+
 def model_config(settings: Settings, vocab_size: int, start_id: int = 0) -> NestlingConfig:
     """The config of the model to train, given its tokenizer's size and start token."""
-    known = [name for name in inspect.signature(NestlingConfig).parameters if name not in _FLAGS + _FIXED]
+    known = model_setting_names()
     for name in settings.config:
         if name in _FLAGS:
             raise InputError(f"give {name} with {flag(name)}, not with --set")
@@ -28,10 +37,7 @@ def model_config(settings: Settings, vocab_size: int, start_id: int = 0) -> Nest
             raise InputError(f"--set {name} is not a model setting; choose from {', '.join(known)}")
     chosen: dict[str, Any] = {name: getattr(settings, name) for name in _FLAGS} | settings.config
     chosen["vocab_size"] = vocab_size
-    try:
-        return NestlingConfig(**chosen, bos_token_id=start_id, eos_token_id=start_id, pad_token_id=start_id)
-    except TypeError as error:  # a mixer's option of the wrong type
-        raise InputError(f"--set gives a value of the wrong type: {error}") from None
+    return NestlingConfig(**chosen, bos_token_id=start_id, eos_token_id=start_id, pad_token_id=start_id)
 
 
 def count_parameters(config: NestlingConfig) -> int:
@@ -40,22 +46,39 @@ def count_parameters(config: NestlingConfig) -> int:
         return NestlingForCausalLM(config).num_parameters()
 
 
+def pass_layout(settings: Settings) -> tuple[int, int]:
+    """The forward passes that each process makes in a step, and the rows of each. Together they are one batch."""
+    rows, count = settings.batch_size * settings.accumulate, processes.count()
+    if rows % count:
+        raise InputError(f"--batch-size times --accumulate ({rows}) must be a multiple of the {count} processes")
+    size = math.gcd(settings.batch_size, rows // count)
+    return rows // count // size, size
+
+
 def training_bytes(settings: Settings, config: NestlingConfig, bfloat16: bool) -> int:
-    """A low estimate of the memory that training takes: a run that it refuses could not have worked."""
+    """A low estimate of the memory that one process takes: a run that it refuses could not have worked."""
+    (passes, rows), layers = pass_layout(settings), config.num_hidden_layers
     block = _KEPT_PER_WIDTH * config.hidden_size + _KEPT_PER_MLP_WIDTH * config.intermediate_size
-    token = (2 if bfloat16 else 4) * (config.num_hidden_layers * block + config.vocab_size)
-    row = settings.length * token + settings.accumulate * cache_bytes(config, tokens=settings.length)
-    return _BYTES_PER_PARAMETER * count_parameters(config) + settings.batch_size * row
+    blocks = block + layers * config.hidden_size if settings.checkpointing else layers * block
+    token = (2 if bfloat16 else 4) * (blocks + config.vocab_size)
+    row = settings.length * token + passes * cache_bytes(config, tokens=settings.length)
+    sharers = processes.count() if uses_fsdp(settings.sharding) else 1
+    return _BYTES_PER_PARAMETER * count_parameters(config) // sharers + rows * row
 
 
 def check_fits(settings: Settings, vocab_size: int) -> None:
     """Refuse a model that is wrongly set, or that this machine cannot train."""
     config, device = model_config(settings, vocab_size), choose_device(settings.device)
     ops.resolve_backend(settings.backend, device, torch.float32)
+    check_tracker(settings.tracker)
+    if settings.optimizer == "dgd" and processes.count() > 1:
+        raise InputError("--optimizer dgd cannot go with several processes, as each sees other inputs")
+    if uses_fsdp(settings.sharding) and settings.optimizer not in _SHARDED_OPTIMIZERS:
+        raise InputError(f"--optimizer {settings.optimizer} cannot go with --sharding fsdp")
     needed, free = training_bytes(settings, config, uses_bfloat16(settings.precision, device)), free_bytes(device)
     if needed > free:
         raise InputError(
             f"--preset {settings.preset} with these settings needs at least {needed / 1e9:,.1f} GB of memory, "
             f"but {device} has {free / 1e9:,.1f} GB free.\n"
-            "Choose a smaller --preset, or lower --batch-size, --length or --accumulate."
+            "Choose a smaller --preset, lower --batch-size, --length or --accumulate, or add --checkpointing."
         )

@@ -34,6 +34,7 @@ class GraftConfig(LevelConfig):
     """
 
     model_type = "nestling_graft"
+    auto_classes = ("GraftConfig", "GraftForCausalLM")
     defining = ("base_fingerprint", "window", "sinks", "memory", "lora_rank", *LevelConfig.defining)
     __eq__ = LevelConfig.__eq__  # Otherwise transformers generates one that compares few of the settings.
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from nestling import ops
@@ -109,6 +108,11 @@ class GraftForCausalLM(StreamingModel):
             model = cls.from_folder(Path(folder), config)
             if dtype not in (None, "auto"):
                 model.backbone.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+            if (place := kwargs.get("device_map")) not in (None, "auto"):
+                devices = set(place.values()) if isinstance(place, dict) else {place}
+                if len(devices) != 1:
+                    raise InputError(f"a graft runs on one device, unlike the device_map {place}")
+                model.to(devices.pop())
         return model
 
     def _initial_states(self, batch: int) -> list[State]:
@@ -164,12 +168,7 @@ class GraftForCausalLM(StreamingModel):
             if (reach := layer_reach(layer, self.config)) not in passes:
                 groups = layer.self_attn.num_key_value_groups
                 passes[reach] = WindowPass(reach, stack.rotary_emb, state["length"], count, x, groups)
-            own_taps = {matrix: tap for (at, matrix), tap in taps.items() if at == index}
-            arguments = (layer, self.config, x, state, passes[reach], own_taps)
-            if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
-                x, state = checkpoint(run_layer, *arguments, use_reentrant=False)
-            else:
-                x, state = run_layer(*arguments)
+            x, state = self._call_layer(run_layer, index, taps, layer, self.config, x, state, passes[reach])
             new_states.append(state)
         if first + len(states) < self.config.state_count:
             return x, new_states

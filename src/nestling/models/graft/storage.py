@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from nestling.errors import InputError
 from nestling.files import atomic_write
+from nestling.models.auto_map import write_stub
 from nestling.models.graft.backbone import backbone_fingerprint, open_backbone, own_weights
 from nestling.models.graft.config import GraftConfig
 
@@ -33,6 +34,7 @@ def save(
         config.base = BACKBONE
     with atomic_write(folder / WEIGHTS) as temporary:
         save_file({name: weight.detach().cpu().contiguous() for name, weight in weights.items()}, temporary)
+    write_stub(folder, config.auto_map)
     with atomic_write(folder / "config.json") as temporary:
         config.to_json_file(temporary)
 

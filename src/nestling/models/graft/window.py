@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestling.memory import State
-from nestling.memory.attention import AttentionState, rotary_angles, rotate
+from nestling.memory.attention import AttentionState
+from nestling.memory.rotary import rotary_angles, rotate
 from nestling.ops.backends import working_dtype
 
 _CHANNEL_GROUP = 8  # Fused attention wants head sizes in multiples of this.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nestling.ops.flags import by_row, count_since_reset, filled
+from nestling.ops.flags import by_row, recent_tokens
 
 
 def chunked_conv(
@@ -18,16 +18,6 @@ def chunked_conv(
             out = out.addcmul(inputs[:, tap : tap + length], weight[tap])
         return out, inputs[:, length:].clone()
 
-    mask, reset = filled(x, mask, reset)
-    real_first = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
-    inputs = torch.cat([state, by_row(~mask, 0.0, x).take_along_dim(real_first[..., None], 1)], 1)
-    newest, visible = mask.cumsum(1) + past - 1, count_since_reset(mask, reset, past)
-
-    def earlier(newest: Tensor, visible: Tensor, lag: Tensor | int) -> Tensor:
-        return by_row(visible <= lag, 0.0, inputs.take_along_dim((newest - lag).clamp(min=0)[..., None], 1))
-
-    out = earlier(newest, visible, 0) * weight[past]
-    for lag in range(1, past + 1):
-        out = out.addcmul(earlier(newest, visible, lag), weight[past - lag])
-    lags = torch.arange(past - 1, -1, -1, device=x.device)
-    return by_row(~mask, 0.0, out), earlier(newest[:, -1:], visible[:, -1:], lags)
+    windows, state = recent_tokens(x, state, mask, reset)
+    out = (windows * weight).sum(2)
+    return out if mask is None else by_row(~mask, 0.0, out), state

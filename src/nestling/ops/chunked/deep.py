@@ -13,13 +13,14 @@ from nestling.ops.deep_rule import (
     DeepWeights,
     Tokens,
     changed,
+    decaying_weights,
     gradients,
     mlp,
     pack,
     project,
     unpack,
 )
-from nestling.ops.flags import by_row, count_since_reset, filled
+from nestling.ops.flags import Grid, by_row, count_since_reset, filled
 
 
 class Stream(NamedTuple):
@@ -55,16 +56,10 @@ def chunked_deep(
     mask, reset = filled(tokens.q, mask, reset)
     count = count_since_reset(mask, reset, state.clock[:, None])
     clocks = (count - 1) % rule.period
-    slots, chunks, size = _deal(mask, clocks, rule.chunk_size, has_resets)
-
-    def in_grid(x: Tensor) -> tuple[Tensor, ...]:  # [B,T,...] to chunks of [B,C,...]; padding goes to a spare slot
-        rows = torch.arange(x.shape[0], device=x.device)[:, None]
-        grid = x.new_zeros(x.shape[0], chunks * size + 1, *x.shape[2:]).index_put((rows, slots), x)
-        return grid[:, :-1].split(size, 1)
-
-    inputs = [None if x is None else in_grid(x) for x in tokens]
+    grid = Grid.deal(mask, clocks, rule.chunk_size, has_resets)
+    inputs = [None if x is None else grid.split(x) for x in tokens]
     outputs = []
-    for index, (real, resets, clock) in enumerate(zip(in_grid(mask), in_grid(reset), in_grid(clocks), strict=True)):
+    for index, (real, resets, clock) in enumerate(zip(*map(grid.split, (mask, reset, clocks)), strict=True)):
         if has_resets:
             state = DeepState._make(None if x is None else by_row(resets[:, 0], 0, x) for x in state)
         opens = rule.starts_chunk(clock[:, 0]) & real[:, :1]
@@ -73,21 +68,8 @@ def chunked_deep(
         out, surprise, state = _chunk(chunk, real[:, None], weights, rule, state)
         outputs.append(torch.cat([out, surprise[..., None]], -1).transpose(1, 2))
 
-    grid = F.pad(torch.cat(outputs, 1), (0, 0, 0, 0, 0, 1))
-    result = grid.take_along_dim(slots[..., None, None], 1)
+    result = grid.join(outputs)
     return result[..., :-1], result[..., -1].detach(), state._replace(clock=count[:, -1] % rule.period)
-
-
-def _deal(mask: Tensor, clocks: Tensor, chunk_size: int, has_resets: bool) -> tuple[Tensor, int, int]:
-    """Each token's slot [B,T] in a grid, with the grid's number of chunks and their size."""
-    length = mask.shape[1]
-    opens = mask & ((clocks % chunk_size == 0) | (mask.cumsum(1) == 1))
-    chunk = opens.cumsum(1) - 1
-    # Only resets make the count depend on the data, which costs a wait on a GPU.
-    chunks = max(1, int(chunk.max()) + 1) if has_resets else 1 + -(-(length - 1) // chunk_size)
-    size = min(chunk_size, length)
-    slots = chunk * size + count_since_reset(mask, opens, 0) - 1
-    return torch.where(mask, slots, chunks * size), chunks, size
 
 
 def _chunk(
@@ -99,7 +81,8 @@ def _chunk(
     inputs, errors, surprise = gradients(k, v, layers, rule)
     eta = (rule.max_rate * rate.sigmoid() * real)[:, :, None, :, None]
     kept = decay_table(F.logsigmoid(decay) * real)[:, :, None]
-    changes = unpack(state.change, k.shape[-1])
+    trained = decaying_weights(weights, rule)
+    changes = unpack(state.change if trained is None else state.change + trained, k.shape[-1])
     writes = [-eta * error for error in errors]
 
     # A layer's change is the sum of its streams. The first decays; with momentum, a second adds up the velocities.
@@ -107,7 +90,7 @@ def _chunk(
     if momentum is not None and state.velocity is not None:
         carried = decay_table(F.logsigmoid(momentum) * real)[:, :, None]
         summed = kept[..., 1:] @ (real[:, :, None, :, None] * carried[..., 1:, :])
-        share = (-momentum).sigmoid()[:, :, None, :, None]
+        share = 1 if "undamped" in rule.printed else (-momentum).sigmoid()[:, :, None, :, None]
         starts = unpack(state.velocity, k.shape[-1])
         velocities = [Stream(carried, start, share * write) for start, write in zip(starts, writes, strict=True)]
         streams = [
@@ -119,11 +102,11 @@ def _chunk(
         streams = [_erase(layer, z, eta) for layer, z in zip(streams, inputs, strict=True)]
 
     if rule.read == "token":
-        out = _read_each_token(q, weights, streams, inputs)
+        out = _read_each_token(q, weights if trained is None else None, streams, inputs)
     else:
         out = mlp(q, layers[0][:, :, 0], layers[1][:, :, 0])
     ends = [torch.stack([s.end(z) for s in layer]).sum(0) for layer, z in zip(streams, inputs, strict=True)]
-    return out, surprise, state._replace(change=pack(ends))
+    return out, surprise, state._replace(change=pack(ends) if trained is None else pack(ends) - trained)
 
 
 def _erase(streams: list[Stream], z: Tensor, eta: Tensor) -> list[Stream]:
@@ -138,14 +121,14 @@ def _erase(streams: list[Stream], z: Tensor, eta: Tensor) -> list[Stream]:
 
 
 def _read_each_token(
-    q: Tensor, weights: DeepWeights, streams: list[list[Stream]], inputs: tuple[Tensor, Tensor]
+    q: Tensor, weights: DeepWeights | None, streams: list[list[Stream]], inputs: tuple[Tensor, Tensor]
 ) -> Tensor:
-    """Read the main memory at q [B,H,C,D] as it stands after each token's write."""
+    """Read the main memory at q [B,H,C,D] after each token's write. Without `weights`, the streams hold those too."""
 
-    def layer(x: Tensor, index: int, trained: Tensor) -> Tensor:
-        y = x @ trained[:, :1]
-        for stream in streams[index]:
-            y = y + stream.main().read(x, inputs[index][:, :, :1], AFTER_WRITE)
-        return y
+    def layer(x: Tensor, index: int) -> Tensor:
+        parts = [stream.main().read(x, inputs[index][:, :, :1], AFTER_WRITE) for stream in streams[index]]
+        if weights is not None:
+            parts.insert(0, x @ (weights.w_out if index else weights.w_in)[:, :1])
+        return sum(parts[1:], parts[0])
 
-    return q + layer(F.silu(layer(q[:, :, None], 0, weights.w_in)), 1, weights.w_out)[:, :, 0]
+    return q + layer(F.silu(layer(q[:, :, None], 0)), 1)[:, :, 0]

@@ -8,7 +8,7 @@ struct Problem : Sequences {
   int dim;
   Index taps, width, groups;
   bool normalise;
-  float *x, *weight, *state;
+  float *x, *weight, *bias, *state;
 
   explicit Problem(const Call& call)
       : Sequences(call, "x"),
@@ -19,6 +19,7 @@ struct Problem : Sequences {
         normalise(call.option("normalise") != 0),
         x(call.floats("x", x_shape())),
         weight(call.floats("weight", {taps, heads, dim})),
+        bias(call.optional_floats("bias", {heads, dim})),
         state(call.floats("state", state_shape())) {}
 
   Shape x_shape() const { return {batch, length, heads, dim}; }
@@ -61,7 +62,8 @@ void activate(const Part& part, const Window& window, float* a, float* s) {
   const Index size = part.size;
   for (Index tap = 0; tap < part.p.taps; ++tap) {
     const float *x = window.rows[tap], *w = part.tap(part.p.weight, tap);
-    fill(a, size, [=](Index j) { return fma(load(x + j), load(w + j), tap ? load(a + j) : Vec(0.f)); });
+    const float* sum = tap ? a : offset(part.p.bias, part.first);
+    fill(a, size, [=](Index j) { return fma(load(x + j), load(w + j), sum ? load(sum + j) : Vec(0.f)); });
   }
   fill(a, size, [=](Index j) {
     const Vec value = load(a + j), gate = sigmoid(value);
@@ -99,12 +101,13 @@ void conv_backward(const Call& call) {
   float* d_new_state = call.optional_floats("d_new_state", p.state_shape());
   float* d_state = call.floats("d_state", p.state_shape());
   float* d_weights = call.floats("d_weight", {p.batch, p.taps, p.heads, p.dim});
+  float* d_biases = p.bias ? call.floats("d_bias", {p.batch, p.heads, p.dim}) : nullptr;
   call.parallel(p.batch * p.groups, 2 * p.operations(), [&](Index task, Scratch& scratch) {
     const Part part(p, task);
     const Index size = part.size;
     Window window(part, scratch, p.state), d_window(part, scratch, d_state);
     float *a = scratch.take(size), *s = scratch.take(size), *d = scratch.take(size);
-    float* d_weight = scratch.zeros(p.taps * size);
+    float *d_weight = scratch.zeros(p.taps * size), *d_bias = scratch.zeros(size);
     for (Index tap = 1; tap < p.taps; ++tap) std::fill_n(d_window.rows[tap], size, 0.f);
     for (Index t = 0; t < p.length; ++t) {
       std::fill_n(part.token(d_x, t), size, 0.f);
@@ -119,11 +122,13 @@ void conv_backward(const Call& call) {
       }
       const float* d_a = p.normalise ? d : d_y;
       fill(d, size, [=](Index j) { return load(d_a + j) * silu_slope(load(a + j), load(s + j)); });
+      if (d_biases) add(d_bias, d, size);
       for (Index tap = 0; tap < p.taps; ++tap) {
         add_elementwise(d_window.rows[tap], d, part.tap(p.weight, tap), size);
         add_elementwise(d_weight + tap * size, d, window.rows[tap], size);
       }
     }
+    if (d_biases) copy(d_biases + part.row * p.width + part.first, d_bias, size);
     for (Index tap = 0; tap < p.taps; ++tap) {
       copy(part.tap(d_weights + part.row * p.taps * p.width, tap), d_weight + tap * size, size);
       if (tap && d_new_state) add(d_window.rows[tap], part.past(d_new_state, tap - 1), size);

@@ -25,13 +25,13 @@ struct Lesson {
 class Learner {
  public:
   // Works out the writes.
-  Learner(Scratch& scratch, Memo given, const Lesson& lesson, const Matrices& m, bool self_target)
+  Learner(Scratch& scratch, Memo given, const Lesson& lesson, const Matrices& m, bool self_target, Loss loss)
       : scratch(scratch),
         memo(given),
         lesson(lesson),
         gates(lesson.gates),
         m(m),
-        errors_(scratch, memo, lesson.kv, m.anchored, self_target, gates.strength),
+        errors_(scratch, memo, lesson.kv, m.anchored, self_target, loss, gates.strength),
         hidden_overlap_(erasing_overlap(scratch, gates, errors_.z_out)) {
     in_.write(scratch, gates, lesson.k(), lesson.key_overlap, errors_.x_in, m.change.in, m.velocity.in);
     out_.write(scratch, gates, errors_.z_out, hidden_overlap_, errors_.x_out, m.change.out, m.velocity.out);
@@ -71,7 +71,6 @@ class Learner {
       if (each_token_) out_.read_backward(scratch, d_gates, d_out, reading_.a, d_reading, d_hidden);
       reading_.times_slope(d_hidden, d_hidden);
       if (each_token_) in_.read_backward(scratch, d_gates, d_in, lesson.q, d_hidden, d_lesson.q);
-      bool computed = false;
       reading_.first_layer_backward(scratch, d_hidden, d_lesson.q, d_read);
     }
     in_.write_backward(scratch, d_gates, d_in, d_lesson.key_overlap);

@@ -123,22 +123,35 @@ class Clip {
   Mat x_;
 };
 
-// The gradient of |M(k) - target|^2 / 2 as each layer's input and error, both clipped, the error times the strength.
+// The inner loss, by its gradient at the memory's output: clamp(fit M(k) - target, -limit, limit).
+struct Loss {
+  float fit;    // 1, or 0 for the dot product
+  float limit;  // Huber's threshold, or 0 for none
+};
+
+// The gradient of the inner loss as each layer's input and error, both clipped, the error times the strength.
 // The first layer's input is k itself.
 class Errors {
  public:
   Mat x_in, z_out, x_out;
 
   // kv holds the keys and then the values. The target is M(v) if `self_target`, and otherwise v.
-  Errors(Scratch& scratch, Memo& memo, Mat kv, Weights weights, bool self_target, const float* strength)
-      : strength_(strength) {
+  Errors(Scratch& scratch, Memo& memo, Mat kv, Weights weights, bool self_target, Loss loss, const float* strength)
+      : strength_(strength), loss_(loss) {
     const int n = kv.rows / 2;
     mlp_.first_layer(scratch, memo, self_target ? kv : kv.slice(0, n), weights);
     const Mat a = mlp_.a.slice(0, n), hidden_error = scratch.like(a);
-    net_ = self_target ? scratch.like(a) : a;
-    if (self_target) combine(net_.data, 1.f, a.data, -1.f, mlp_.a[n], a.size());
-    residual_ =
-        memo.matrix(scratch, n, kv.cols, [&](Mat r) { multiply(r, net_, weights.out, kv, {kv.slice(n, n), -1.f}); });
+    net_ = self_target ? scratch.like(a) : loss.fit ? a : scratch.zeros_like(a);
+    if (self_target) combine(net_.data, loss.fit, a.data, -1.f, mlp_.a[n], a.size());
+    residual_ = unclamped_ = memo.matrix(scratch, n, kv.cols, [&](Mat r) {
+      multiply(r, net_, weights.out, {kv, loss.fit}, {kv.slice(n, n), -1.f});
+    });
+    if (loss.limit) {
+      residual_ = scratch.like(unclamped_);
+      for (Index j = 0; j < residual_.size(); ++j) {
+        residual_.data[j] = std::clamp(unclamped_.data[j], -loss.limit, loss.limit);
+      }
+    }
     propagated_ = memo.matrix(scratch, n, a.cols, [&](Mat h) { multiply_nt(scratch, h, residual_, weights.out); });
     mlp_.times_slope(hidden_error, propagated_);
     activation_clip_.measure(scratch, a);
@@ -162,18 +175,22 @@ class Errors {
     mlp_.times_slope(d_propagated, d_hidden_error);
     multiply(d_residual, d_propagated, mlp_.weights.out, d_residual);
     multiply_tn(d_weights.out, d_propagated, residual_, d_weights.out);
+    for (Index j = 0; loss_.limit && j < d_residual.size(); ++j) {
+      if (std::abs(unclamped_.data[j]) > loss_.limit) d_residual.data[j] = 0.f;
+    }
     multiply_tn(d_weights.out, net_, d_residual, d_weights.out);
     multiply_nt(scratch, d_net, d_residual, mlp_.weights.out);
-    add(d_kv.data, d_residual.data, d_residual.size());
+    add_scaled(d_kv.data, loss_.fit, d_residual.data, d_residual.size());
     add_scaled(d_kv[d_residual.rows], -1.f, d_residual.data, d_residual.size());
 
     const float *p = mlp_.p.data, *gates = mlp_.s.data, *a = mlp_.a.data, *propagated = propagated_.data;
     const Index n = d_net.size();
+    const float fit = loss_.fit;
     fill(d_p.data, n, [=](Index j) {
       const Vec s = load(gates + j), rest = Vec(1.f) - s;
       const Vec curvature = s * rest * fma(load(p + j), rest - s, 2.f);  // SiLU''(p)
       const Vec through_slope = load(d_hidden_error.data + j) * load(propagated + j) * curvature;
-      return fma(load(d_net.data + j) + load(d_a.data + j), silu_slope(load(a + j), s), through_slope);
+      return fma(fma(load(d_net.data + j), fit, load(d_a.data + j)), silu_slope(load(a + j), s), through_slope);
     });
     fill(d_p.data + n, d_p.size() - n, [=](Index j) {  // The values' rows, with a self target
       return (Vec(0.f) - load(d_net.data + j)) * silu_slope(load(a + n + j), load(gates + n + j));
@@ -194,9 +211,10 @@ class Errors {
   }
 
   const float* strength_;
+  Loss loss_;
   Mlp mlp_;
-  Mat net_;                    // The activations at k, less those at v with a self target
-  Mat residual_, propagated_;  // M(k) - target, and that times W_out^T
+  Mat net_;  // `fit` times the activations at k, less those at v with a self target
+  Mat unclamped_, residual_, propagated_;  // The loss's gradient before and after the clamp, and that times W_out^T
   Clip activation_clip_, residual_clip_, hidden_clip_;
   float* out_strength_;
 };

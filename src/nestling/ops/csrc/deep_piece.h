@@ -12,6 +12,7 @@ constexpr int kMaxMemories = 1 + kProjections;
 struct Rule {
   bool erase, self_target, read_each_token;
   float max_rate;
+  Loss loss;
   int memories;
   int memory_of[kProjections];  // 0 for a fixed projection, since memory 0 is the main one
 };
@@ -83,7 +84,9 @@ class Piece {
   }
 
  private:
-  Learner learn(int m) const { return {scratch, m ? Memo{} : memo, lesson_, memories[m], m > 0 || rule.self_target}; }
+  Learner learn(int m) const {
+    return {scratch, m ? Memo{} : memo, lesson_, memories[m], m > 0 || rule.self_target, rule.loss};
+  }
 
   GateValues squash() const {
     const GateValues &logits = tokens_.logits,

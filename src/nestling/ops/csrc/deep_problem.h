@@ -55,8 +55,14 @@ struct Problem : Sequences {
   double operations() const { return 16.0 * batch * length * heads * state_size(); }
 
   static Rule read_rule(const Call& call) {
-    Rule rule{call.option("erase") != 0,      call.option("self_target") != 0, call.option("read_each_token") != 0,
-              float(call.option("max_rate")), int(call.size("w_in", 1)),       {}};
+    const Loss loss{float(call.option("fit")), float(call.option("limit"))};
+    Rule rule{call.option("erase") != 0,
+              call.option("self_target") != 0,
+              call.option("read_each_token") != 0,
+              float(call.option("max_rate")),
+              loss,
+              int(call.size("w_in", 1)),
+              {}};
     const char* names[kProjections] = {"q_memory", "k_memory", "v_memory", "rate_memory", "decay_memory"};
     for (int j = 0; j < kProjections; ++j) {
       const int m = rule.memory_of[j] = int(call.option(names[j]));

@@ -40,6 +40,8 @@ _deep = Kernel(
         "self_target",
         "read_each_token",
         "max_rate",
+        "fit",
+        "limit",
         "span",
         *(f"{name}_memory" for name in PROJECTIONS),
     ),
@@ -78,6 +80,7 @@ def native_deep(
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     options = (
         *(rule.chunk_size, rule.period, rule.erase, rule.self_target, rule.read == "token", rule.max_rate),
+        *(rule.loss != "dot", rule.huber_limit if rule.loss == "huber" else 0),
         max(LONG_SPAN if rule.chunk_size >= LONG_CHUNK else SHORTEST_SPAN, rule.period) if training else 0,
         *(rule.adaptive.index(name) + 1 if name in rule.adaptive else 0 for name in PROJECTIONS),
     )

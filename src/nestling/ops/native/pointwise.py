@@ -19,11 +19,11 @@ def _like(x: Arguments, *names: str) -> list[Tensor]:
 
 native_conv = Kernel(
     "conv",
-    inputs=("x", "weight", "state"),
+    inputs=("x", "weight", "bias", "state"),
     flags=("mask", "reset"),
     options=("normalise",),
     outputs=("out", "new_state"),
-    shared=("weight",),
+    shared=("weight", "bias"),
     parts=lambda x: x["x"].shape[0],
     allocate=lambda x: _like(x, "x", "state"),
 ).register()

@@ -9,6 +9,7 @@ from nestling.ops.deep_rule import (
     DeepWeights,
     Tokens,
     changed,
+    decaying_weights,
     gradients,
     mlp,
     pack,
@@ -45,13 +46,17 @@ def _step(token: Tokens, weights: DeepWeights, rule: DeepRule, state: DeepState)
     inputs, errors, surprise = gradients(k, v, layers, rule)
     eta, alpha = rule.max_rate * rate.sigmoid()[..., None], decay.sigmoid()[..., None]
 
+    if (trained := decaying_weights(weights, rule)) is not None:
+        change = change + trained
     step = -eta * pack([z.mT @ error for z, error in zip(inputs, errors, strict=True)])
     if momentum is not None and velocity is not None:
         mu = momentum.sigmoid()[..., None]
-        step = velocity = mu * velocity + (1 - mu) * step  # (T14)
+        step = velocity = mu * velocity + (1 if "undamped" in rule.printed else 1 - mu) * step  # (T14)
     if rule.erase:  # (88)
         step = step - eta * pack([z.mT @ (z @ e) for z, e in zip(inputs, unpack(change, k.shape[-1]), strict=True)])
     change = alpha * change + step  # (T13)
+    if trained is not None:
+        change = change - trained
 
     w_in, w_out = changed(weights, change) if rule.read == "token" else layers
     out = mlp(q, w_in[:, :, 0], w_out[:, :, 0])  # (T15)

@@ -1,0 +1,180 @@
+"""`compare`: tune each design on one seed, train the other seeds at its best rate, and test them all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from nestling import memory
+from nestling.data import find_files, load_tokenizer
+from nestling.data.corpus import Corpus, fit_tokenizer, hold_out, survey
+from nestling.errors import InputError
+from nestling.evals.comparison.measure import measure, opening
+from nestling.evals.comparison.page import write_comparison
+from nestling.evals.comparison.plan import Plan
+from nestling.evals.comparison.summary import Comparison, Entry, summarise
+from nestling.models import fingerprint, load
+from nestling.training.config_file import merged, read_config_file
+from nestling.training.folder import Paths, listed
+from nestling.training.journal import read_log
+from nestling.training.language import fit_language_model, new_model
+from nestling.training.loop import Diverged, Progress
+from nestling.training.settings import Settings
+from nestling.training.sizing import check_fits, model_config
+from nestling.training.sweep import Result, Run, sweep
+
+_CURVE_POINTS = 25
+
+
+def compare(
+    files: Paths = (),
+    *,
+    out: str | os.PathLike[str],
+    test: Paths,
+    valid: Paths = (),
+    models: Paths = (),
+    config_file: str | os.PathLike[str] | None = None,
+    workers: int = 1,
+    progress: Progress = lambda description, share: None,
+    **options: Any,
+) -> Comparison:
+    """Train designs on `files`, choose their rates on `valid`, and score them and the folders `models` on `test`.
+
+    `options` are the fields of `Plan`, and override `config_file`. Runs that `out` holds already are not done again.
+    """
+    plan = Plan.of(merged(read_config_file(config_file) if config_file else {}, options))
+    if not plan.designs and not models:
+        raise InputError("there is nothing to compare: give --config, --mixers or --model")
+    out, test_files, valid_files = Path(out), find_files(listed(test)), find_files(listed(valid))
+    if not test_files:
+        raise InputError("give the text to compare on with --test")
+    if both := {file.resolve() for file in test_files} & {file.resolve() for file in valid_files}:
+        raise InputError(f"{min(both)} is in both --valid and --test, so the rates would be tuned on the test")
+    texts = [opening(file, plan.test_characters) for file in test_files]
+    given = [_given_entry(Path(folder)) for folder in dict.fromkeys(listed(models))]
+    entries = []
+    if plan.designs:
+        held = {file.resolve() for file in (*test_files, *valid_files)}
+        train_files = [file for file in find_files(listed(files), ignore=[out]) if file.resolve() not in held]
+        corpus = _corpus(out, plan.settings(), train_files, valid_files, progress)
+        entries = _train(plan, corpus, out / "runs", workers, progress)
+    entries += given
+
+    terms = {"texts": _digest(texts), "length": plan.settings().length}
+    tests = [Run(entry.name, terms | {"model": key}) for entry in entries for key in entry.models]
+    folders = {key: folder for entry in entries for key, folder in entry.models.items()}
+    scores = iter(sweep(partial(_test, folders, texts), tests, out / "tests", workers, progress))
+    comparison = summarise(plan, entries, [[next(scores) for _ in entry.models] for entry in entries])
+    write_comparison(out, comparison)
+    return comparison
+
+
+def _given_entry(folder: Path) -> Entry:
+    log = folder / "log.jsonl"
+    return Entry(str(folder), {fingerprint(load(folder)): folder}, [_curve(log)] if log.is_file() else [])
+
+
+def _corpus(out: Path, settings: Settings, files: list[Path], valid: list[Path], progress: Progress) -> Path:
+    """The folder of the tokens that all runs share."""
+    if not files:
+        raise InputError("give FILES to train on, besides those of --valid and --test")
+    (train_text, train_digests), (valid_text, valid_digests) = survey(files), survey(valid)
+    terms = [settings.tokenizer, settings.vocab_size, settings.valid_share, settings.valid_tokens]
+    folder = out / f"corpus-{_digest([train_digests, valid_digests, terms])}"
+    if train_text.characters < settings.batch_size * settings.length:
+        raise InputError(f"too little text in {files[0]}: {train_text.characters} characters do not fill one batch")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make --out {out} a folder: {error.strerror}") from None
+    with FileLock(folder / ".lock"):
+        if not Corpus.exists(folder):
+            if not valid:
+                train_text, valid_text = hold_out(train_text, settings.valid_share, settings.valid_tokens)
+            name = settings.tokenizer
+            tokenizer = load_tokenizer(name) if name else fit_tokenizer(train_text, settings.vocab_size)
+            report = partial(progress, "tokenising")
+            Corpus.write(folder, tokenizer, train_text, valid_text, settings.valid_tokens, report)
+    return folder
+
+
+def _train(plan: Plan, corpus: Path, folder: Path, workers: int, progress: Progress) -> list[Entry]:
+    vocab_size = len(Corpus.open(corpus).tokenizer)
+    designs = plan.matched(vocab_size)
+    for settings in designs.values():
+        check_fits(settings, vocab_size)
+
+    def run(name: str, rate: float, seed: int) -> Run:
+        settings = replace(designs[name], lr=rate, seed=seed)
+        code = [memory.source_digest(mixer) for mixer in model_config(settings, vocab_size).mixers()]
+        return Run(f"{name} seed {seed}", {"corpus": corpus.name, "train": _changed(settings), "code": code})
+
+    def results(runs: dict[str, list[Run]]) -> dict[str, list[Result]]:
+        done = iter(
+            sweep(partial(_fit, corpus), [one for own in runs.values() for one in own], folder, workers, progress)
+        )
+        return {name: [next(done) for _ in own] for name, own in runs.items()}
+
+    searched = results({name: [run(name, rate, 0) for rate in plan.rates_of(name)] for name in designs})
+    search = {
+        name: {rate: result["valid_loss"] for rate, result in zip(plan.rates_of(name), found, strict=True)}
+        for name, found in searched.items()
+    }
+    best = {name: _best_rate(losses) for name, losses in search.items()}
+    finals = {name: [run(name, rate, seed) for seed in range(plan.seeds)] for name, rate in best.items() if rate}
+    entries, trained = [], results(finals)
+    for name in designs:
+        sound = [pair for pair in enumerate(trained.get(name, [])) if pair[1]["valid_loss"] is not None]
+        models = {result["fingerprint"]: finals[name][seed].path(folder) for seed, result in sound}
+        curves, seeds = [result["curve"] for _, result in sound], [seed for seed, _ in sound]
+        entries.append(Entry(name, models, curves, seeds, search[name], best[name]))
+    return entries
+
+
+def _changed(settings: Settings) -> dict[str, Any]:
+    """The settings as JSON. Those that are off are left out, so that a new option does not outdate old results."""
+    return {name: value for name, value in asdict(settings).items() if value is not None and value is not False}
+
+
+def _best_rate(losses: dict[float, float | None]) -> float | None:
+    return min(((loss, rate) for rate, loss in losses.items() if loss is not None), default=(None, None))[1]
+
+
+def _fit(corpus_folder: Path, terms: dict[str, Any], folder: Path, progress: Progress) -> Result:
+    corpus, settings = Corpus.open(corpus_folder), Settings(**terms["train"])
+    checkpoint, log = folder / "state.safetensors", folder / "log.jsonl"
+    folder.mkdir(exist_ok=True)
+    model = new_model(settings, corpus.tokenizer)
+    try:
+        position = fit_language_model(model, corpus, settings, checkpoint, log, progress)
+    except Diverged:
+        return {"valid_loss": None}
+    model.save_pretrained(folder)
+    corpus.tokenizer.save_pretrained(folder)
+    checkpoint.unlink()
+    return position.scores | {"fingerprint": fingerprint(model), "curve": _curve(log)}
+
+
+def _test(folders: dict[str, Path], texts: list[str], terms: dict[str, Any], _: Path, progress: Progress) -> Result:
+    progress("testing", 0.0)
+    return measure(folders[terms["model"]], texts, terms["length"])
+
+
+def _curve(log: Path) -> list[tuple[float, float, float]]:
+    """Tokens, seconds and the mean training loss, for a few equal stretches of a run."""
+    records = read_log(log)
+    size = max(1, len(records) // _CURVE_POINTS)
+    stretches = [records[first : first + size] for first in range(0, len(records), size)]
+    return [
+        (part[-1]["tokens"], part[-1]["seconds"], sum(one["loss"] for one in part) / len(part)) for part in stretches
+    ]
+
+
+def _digest(value: Sequence[Any]) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]

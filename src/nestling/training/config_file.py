@@ -1,0 +1,58 @@
+"""Settings from a TOML file."""
+
+import os
+import tomllib
+import types
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
+
+from nestling.errors import InputError
+
+
+def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's tables. A key at the top may be spelled as its flag is."""
+    try:
+        return plain_keys(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+    """`Batch-Size` as `batch_size`."""
+    plain = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+    if len(plain) < len(table):
+        raise InputError(f"two of the keys {', '.join(table)} differ only in case or dashes")
+    return plain
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes`, table by table."""
+    both = {key for key in changes if isinstance(base.get(key), dict) and isinstance(changes[key], dict)}
+    return {**base, **{key: merged(base[key], value) if key in both else value for key, value in changes.items()}}
+
+
+def check_keys(given: Collection[str], known: Collection[str], where: str) -> None:
+    """Refuse a key that is not `known`."""
+    for key in sorted(set(given) - set(known)):
+        raise InputError(f"{where} has no setting {key!r}; choose from {', '.join(known)}")
+
+
+def check_types(settings: Any) -> None:
+    """Refuse a dataclass's value that is not of its field's type. A list may stand for a tuple."""
+    for name, hint in get_type_hints(type(settings)).items():
+        if not _fits(value := getattr(settings, name), hint):
+            raise InputError(f"{name} must be {hint.__name__ if type(hint) is type else hint}, not {value!r}")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    kind = get_origin(hint) or hint
+    if kind is types.UnionType:
+        return any(_fits(value, choice) for choice in get_args(hint))
+    if kind in (tuple, list):
+        return isinstance(value, list | tuple) and all(_fits(one, get_args(hint)[0]) for one in value)
+    if kind in (int, float):
+        return isinstance(value, int | kind) and not isinstance(value, bool)
+    return isinstance(value, kind)

@@ -1,0 +1,98 @@
+"""The processes of a run under `torchrun` or `accelerate launch`. With one process, nothing here communicates."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from torch import Tensor, nn
+
+from nestling.errors import InputError
+
+_LONGEST_WAIT = timedelta(days=7)  # for the first process to tokenise a large corpus
+
+
+def count() -> int:
+    """How many processes were launched."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    """This process's number. Process 0 writes the files that are not sharded."""
+    return int(os.environ.get("RANK", 0)) if count() > 1 else 0
+
+
+def connect(device: torch.device) -> None:
+    """Join the others, unless that is done."""
+    if count() > 1 and not dist.is_initialized():
+        PartialState(cpu=device.type == "cpu")
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum over all processes, which must all ask."""
+    if count() > 1:
+        values = values.clone()
+        dist.all_reduce(values)
+    return values
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Leave the block with all other processes. If any of them fails in it, all do."""
+    if count() == 1:
+        yield
+        return
+    group, failed = _patient_group(), torch.ones(())
+    try:
+        yield
+        failed.zero_()
+    finally:
+        dist.all_reduce(failed, group=group)
+    if failed:
+        raise InputError(f"process {rank()} stops, because another one failed")
+
+
+@cache
+def _patient_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+
+
+def shard(model: nn.Module, device: torch.device) -> None:
+    """FSDP2, in place. Each module that `model.shard_units()` names is gathered only while it runs."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (count(),))
+    for unit in getattr(model, "shard_units", list)():
+        fully_shard(unit, mesh=mesh)
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether each process holds only some rows of `tensor`."""
+    return hasattr(tensor, "device_mesh")
+
+
+def own_part(tensor: Any) -> Tensor:
+    """What this process holds of a tensor."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. If it is sharded, every process must ask."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def placed_like(tensor: Tensor, like: Any) -> Tensor:
+    """A copy of a whole tensor on the device of `like`, and sharded as that is if their shapes agree."""
+    tensor = tensor.to(like.device, copy=True)
+    if not is_sharded(like) or tensor.shape != like.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

@@ -1,0 +1,120 @@
+"""The one sweep runner: many independent runs, in parallel, each leaving one result file."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from nestling import __version__, ops
+from nestling.errors import InputError
+from nestling.files import atomic_write
+from nestling.training.loop import Progress
+
+VERSION = 1
+
+Result = dict[str, Any]
+Work = Callable[[dict[str, Any], Path, Progress], Result]
+"""Does one run, given its settings and a path of its own to make a folder at. With workers, it must be importable."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """`settings` must be JSON, and hold everything that decides the result. `name` is for people."""
+
+    name: str
+    settings: dict[str, Any]
+
+    def path(self, folder: Path) -> Path:
+        """The run's own folder. Its result is the .json file beside it."""
+        digest = hashlib.sha256(json.dumps([__version__, self.settings], sort_keys=True).encode()).hexdigest()
+        return folder / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.name)[:80]}-{digest[:12]}"
+
+    def saved(self, folder: Path) -> Result | None:
+        """The result, if `folder` holds one that was made under these very settings."""
+        try:
+            found = json.loads(self.path(folder).with_suffix(".json").read_bytes())
+            same = found["version"] == VERSION and found["settings"] == json.loads(json.dumps(self.settings))
+            return found["result"] if same else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+
+def sweep(
+    work: Work,
+    runs: Sequence[Run],
+    folder: Path,
+    workers: int = 1,
+    progress: Progress = lambda description, share: None,
+) -> list[Result]:
+    """The result of each run, doing those that `folder` lacks. Workers share out this process's threads."""
+    if workers < 1:
+        raise InputError(f"--workers must be at least 1, not {workers}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    missing = list({run.path(folder): run for run in runs if run.saved(folder) is None}.values())
+    if workers > 1 and len(missing) > 1:
+        _in_parallel(work, missing, folder, min(workers, len(missing)), progress)
+    else:
+        for done, run in enumerate(missing):
+            _do(work, run, folder, _within(progress, run.name, done, len(missing)))
+    return [run.saved(folder) or {} for run in runs]
+
+
+def _within(progress: Progress, name: str, done: int, count: int) -> Progress:
+    return lambda description, share: progress(f"{name}: {description}", (done + share) / count)
+
+
+def _in_parallel(work: Work, runs: list[Run], folder: Path, workers: int, progress: Progress) -> None:
+    threads = max(1, torch.get_num_threads() // workers)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (threads,))
+    others = set(multiprocessing.active_children())
+    try:
+        futures = {pool.submit(_do, work, run, folder): run for run in runs}
+        progress(f"{len(runs)} runs on {workers} workers", 0.0)
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            progress(f"{done} of {len(runs)} runs: {futures[future].name}", done / len(runs))
+    except BaseException:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(threads: int) -> None:
+    from transformers.utils.logging import disable_progress_bar
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    ops.tune_process()
+    disable_progress_bar()
+
+
+def _do(work: Work, run: Run, folder: Path, progress: Progress = lambda description, share: None) -> None:
+    path = run.path(folder)
+    lock = path.with_name(f".{path.name}.lock")
+    with FileLock(lock):  # Another sweep may be at the same run.
+        if run.saved(folder) is None:
+            result = work(run.settings, path, progress)
+            saved = {"version": VERSION, "name": run.name, "settings": run.settings, "result": result}
+            with atomic_write(path.with_suffix(".json")) as temporary:
+                temporary.write_text(json.dumps(saved) + "\n")
+    lock.unlink(missing_ok=True)
