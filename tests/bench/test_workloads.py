@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from nestling import bench, memory, ops
 from nestling.bench import model_workloads, peers, suites, workloads
 from nestling.bench.operations import deep_operations
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 
 LEVELS = (4, 8)
 HOPE = ops.DeepRule(erase=True, self_target=True, adaptive=("k", "v", "rate", "decay"))

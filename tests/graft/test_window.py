@@ -6,9 +6,9 @@ import torch
 import nestling
 from nestling.models.graft.controls import bare_backbone
 from nestling.models.graft.recall import FLOOD_COUNT, FLOOD_SPAN, RecallMemory
+from nestling.testing import relative_error
 from tests.graft.oracle import naive_graft
 from tests.graft.tiny import FAMILIES, SINKS, WINDOW, shaken, tiny_backbone, tiny_graft
-from tests.helpers import relative_error
 from tests.models.tiny import assert_close, tokens
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}

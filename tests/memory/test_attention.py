@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 
 from nestling import memory
 from nestling.errors import InputError
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 
 NAMES = ["attention", "window_attention"]
 

@@ -7,7 +7,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 
 from nestling import memory
 from nestling.errors import InputError
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 
 DIM, HEADS, HEAD_DIM = 48, 3, 16
 

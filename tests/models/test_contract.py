@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.nn.parallel import DistributedDataParallel
 
 import nestling
-from tests.helpers import relative_error
+from nestling.testing import relative_error
+from nestling.testing.checks import process_group
 from tests.models.oracle import naive_read
 from tests.models.tiny import VOCAB, assert_close, every_model, every_model_and_graft, gradients, tiny_model, tokens
 
@@ -180,15 +180,9 @@ def test_checkpointing(model):
     assert calls == [1]
 
 
-@pytest.fixture(scope="module")
-def process_group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
 @every_model_and_graft
-def test_distributed(model, process_group):
+@process_group()
+def test_distributed(model):
     parallel, ids = DistributedDataParallel(model), tokens(2, 20)
     expected = gradients(model, loss_of(model, ids))
     for _ in range(2):  # The second step fails if a weight was unused, or was marked ready twice.

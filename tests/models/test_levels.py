@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from nestling.errors import InputError
 from nestling.models import cache_bytes
 from nestling.ops import dense
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 from tests.models.oracle import naive_read
 from tests.models.tiny import assert_close, gradients, tiny_model, tokens
 

@@ -7,7 +7,7 @@ from transformers import DynamicCache
 from nestling import memory
 from nestling.errors import InputError
 from nestling.models import NestlingForCausalLM
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 from tests.models.tiny import VOCAB, assert_close, every_model, tiny_config, tiny_model, tokens
 
 

@@ -5,14 +5,16 @@ import torch
 
 from nestling import memory
 from nestling.models import NestlingConfig, NestlingForCausalLM
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 
 VOCAB = 40
 LEVELS = (8, 16)
+ALSO_STATIC = ("attention", "window_attention", "gated_delta", "titans", "hope", "graft")
 
 
 def _every(kinds):
-    cases = [(kind, levels) for kind in kinds for levels in ((), LEVELS)]
+    """With levels, the lower layer is static already. So only one of each kind of state also goes without any."""
+    cases = [(kind, levels) for kind in kinds for levels in ((), LEVELS) if levels or kind in ALSO_STATIC]
     ids = [f"{kind}-{'levels' if levels else 'static'}" for kind, levels in cases]
     return pytest.mark.parametrize("model", cases, ids=ids, indirect=True)
 

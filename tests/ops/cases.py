@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 from nestling import ops
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 
 
 def flags(batch, length, holes=False, resets=False):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from nestling import ops
 from nestling.ops import dense
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 

@@ -7,7 +7,7 @@ import torch
 from nestling import ops
 from nestling.errors import InputError
 from nestling.ops.native import loader, threads
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 from tests.ops.cases import deep_inputs, results_and_gradients, scan_inputs
 
 HOPE = ops.DeepRule(4, erase=True, self_target=True, adaptive=("k", "v", "rate", "decay"))

@@ -44,6 +44,10 @@ DEEP = {
     "hope-momentum": ((3, 77, 1, 12, 20), hope(5, (*PROJECTIONS, "q")), {"momentum": True, **FLAGS}),
     "hope-two-clocks": ((3, 140, 1, 16, 16), hope(4, projection_chunk_size=24), {"holes": True}),
     "hope-chunk-start": ((2, 85, 1, 16, 16), hope(40, ("decay", "q"), read="chunk_start"), FLAGS),
+    "titans-dot": ((2, 40, 1, 16, 24), ops.DeepRule(8, max_rate=0.1, loss="dot"), {"momentum": True, **FLAGS}),
+    "titans-huber": ((2, 40, 1, 12, 16), ops.DeepRule(8, max_rate=0.5, loss="huber", huber_limit=0.3), FLAGS),
+    "hope-dot": ((2, 40, 1, 12, 16), hope(4, loss="dot"), FLAGS),
+    "hope-huber": ((2, 40, 2, 16, 16), hope(16, loss="huber", huber_limit=0.3), {"momentum": True}),
     "hope-plain-descent": ((2, 40, 1, 8, 8), ops.DeepRule(4, adaptive=("v", "rate"), max_rate=0.5), {}),
 }
 
@@ -104,6 +108,7 @@ def test_short_conv(length, taps, dim, flagged, normalise, backend):
         "weight": torch.randn(taps, 5, dim),
         "state": torch.randn(3, taps - 1, 5, dim),
         "normalise": normalise,
+        "bias": None if dim == 32 else torch.randn(5, dim),
         **flags(3, length, **flagged),
     }
     assert_matches_oracle(ops.short_conv, strided(inputs), backend)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from nestling import ops
 from nestling.ops.deep_rule import pack
-from tests.helpers import relative_error
+from nestling.testing import relative_error
 from tests.ops.cases import deep_inputs, scan_inputs
 
 EVERY_BACKEND = pytest.mark.parametrize("name", ["reference", "torch", "native"])

@@ -23,7 +23,7 @@ class Lesson(NamedTuple):
     rate: float
     weight_norm: Tensor
     tokens: int
-    count: Tensor
+    closed: Tensor
     """How many of the level's chunks have closed in this document, this one included [B,1,1]."""
 
 
@@ -51,7 +51,7 @@ def _momentum(lesson: Lesson) -> tuple[Tensor, Tensor]:
 def _adam(lesson: Lesson) -> tuple[Tensor, Tensor]:
     assert lesson.held is not None
     squares = lesson.held.lerp(lesson.gradient.square(), 1 - _SQUARE_DECAY)
-    size = (squares / (1 - _SQUARE_DECAY**lesson.count)).sqrt() + _TINY
+    size = (squares / (1 - _SQUARE_DECAY**lesson.closed)).sqrt() + _TINY
     return -lesson.rate * lesson.weight_norm / math.sqrt(size[0].numel()) * lesson.gradient / size, squares
 
 

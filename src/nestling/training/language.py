@@ -73,7 +73,7 @@ class LanguageJob:
 
     def state_dict(self) -> dict[str, Tensor]:
         """By row, so that any number of processes can go on from it."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for index, row in enumerate(self.own):
             cache = self.caches[index // self.pass_rows].copy()
             cache.batch_select_indices([index % self.pass_rows])

@@ -88,8 +88,8 @@ def write_comparison(folder: Path, comparison: Comparison) -> None:
     for axis, label in enumerate(("tokens", "seconds") if trained else ()):
         lines = {row.name: [(point[axis], point[2]) for point in row.curve] for row in trained}
         charts[f"Training loss against {label}"] = svg_lines(lines, x_label=label, y_label="nats a token", log_x=True)
-    if lines := {row.name: row.by_position for row in comparison.rows}:
-        charts["Loss against position"] = svg_lines(lines, x_label="tokens read", y_label="bits per byte", log_x=True)
+    if losses := {row.name: row.by_position for row in comparison.rows}:
+        charts["Loss against position"] = svg_lines(losses, x_label="tokens read", y_label="bits per byte", log_x=True)
     write_page(folder / "comparison.html", "tables.html", title="Comparison", tables=tables(comparison), charts=charts)
     with atomic_write(folder / "comparison.json") as temporary:
         temporary.write_text(json.dumps(as_json(comparison), indent=1) + "\n")

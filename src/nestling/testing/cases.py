@@ -1,0 +1,58 @@
+"""The layers that the contract is run on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nestling import memory, ops
+
+DIM, HEADS = 32, 2
+_SIZES = {"chunk_size": 16, "hidden": 24, "window": 12}
+
+
+@dataclass
+class Case:
+    """A registered memory on one back end. A `variant` has `options` that take another route through its code.
+
+    `largest_state` bounds each element of the state after 5,120 tokens, as a multiple of the input's size.
+    """
+
+    name: str
+    backend: str
+    variant: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    largest_state: float = 100.0
+
+    def __str__(self) -> str:
+        return "-".join(filter(None, [self.name, self.variant, self.backend]))
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether every token is a turn of a Python loop."""
+        return self.backend == "torch" and self.options.get("chunk_size") == 1
+
+    def create(self, dim: int = DIM, heads: int = HEADS, **options: Any) -> memory.Memory:
+        """The layer as training would find it."""
+        return memory.create(self.name, dim, heads, **{**_SIZES, "backend": self.backend, **self.options, **options})
+
+    def build(self, **options: Any) -> memory.Memory:
+        """The layer with noise on its weights, so that no zero or constant start hides a path."""
+        layer = self.create(**options)
+        with torch.no_grad():
+            for parameter in layer.parameters():
+                parameter += 0.05 * torch.randn_like(parameter)
+        return layer
+
+    def oracle(self, layer: memory.Memory, **options: Any) -> memory.Memory:
+        """The token loop in float64, with the weights of `layer`."""
+        oracle = self.create(**options, backend="reference").double()
+        oracle.load_state_dict(layer.state_dict())
+        return oracle
+
+
+def cases_of(name: str, variant: str = "", largest_state: float = 100.0, **options: Any) -> list[Case]:
+    """A case for each fast back end that the memory runs on here."""
+    wanted = getattr(memory.create(name, DIM, HEADS, **options), "backend", "torch")
+    backends = dict.fromkeys(["torch", ops.resolve_backend(wanted, "cpu", torch.float32)])
+    return [Case(name, backend, variant, options, largest_state) for backend in backends]

@@ -1,0 +1,365 @@
+"""The contract of every memory, as a class of pytest tests."""
+
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
+
+from nestling.memory import Memory, MemoryAsContext
+from nestling.memory.deep import DeepMemory
+from nestling.memory.wirings import Wiring
+from nestling.testing.cases import DIM, Case
+from nestling.testing.checks import (
+    TOLERANCE,
+    assert_close,
+    assert_equals_oracle,
+    assert_same_rows,
+    floats,
+    has_finite_gradient,
+    in_pieces,
+    noise,
+    process_group,
+    project,
+    ragged,
+    relative_error,
+    results,
+)
+
+Test = TypeVar("Test")
+
+
+def only(condition: Callable[[Case], Any]) -> Callable[[Test], Test]:
+    """Run a test on those cases alone that meet `condition`."""
+
+    def mark(test: Any) -> Any:
+        test.condition = condition
+        return test
+
+    return mark
+
+
+class MemoryContract:
+    """Subclass this under a name that starts with `Test`, and set `cases = cases_of(name)`."""
+
+    cases: ClassVar[Sequence[Case]]
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        metafunc.parametrize("case", list(filter(getattr(metafunc.function, "condition", None), self.cases)), ids=str)
+
+    @pytest.fixture(autouse=True)
+    def _seeded(self) -> None:
+        torch.manual_seed(0)
+
+    @pytest.fixture
+    def layer(self, case: Case, _seeded: None) -> Memory:
+        return case.build()
+
+    # 1. Oracle
+
+    def test_equals_the_token_loop(self, case: Case, layer: Memory) -> None:
+        assert_equals_oracle(case, layer, noise(2, 35), [35])
+
+    def test_equals_the_token_loop_with_padding_resets_and_a_carried_state(self, case: Case, layer: Memory) -> None:
+        assert_equals_oracle(case, layer, noise(3, 41), [6, 35], *ragged(41))
+
+    def test_equals_the_token_loop_at_awkward_sizes_on_a_strided_input(self, case: Case) -> None:
+        sizes: dict[str, Any] = {
+            "dim": 21,
+            "heads": 3,
+            "hidden": 5,
+            "chunk_size": case.options.get("chunk_size", 3),
+            "window": 2,
+        }
+        assert_equals_oracle(case, case.build(**sizes), torch.randn(11, 21, 2).permute(2, 0, 1), [11], **sizes)
+
+    @only(lambda case: case.backend == "torch")
+    @pytest.mark.parametrize("backend", ["torch", "auto"])
+    def test_float64_keeps_its_precision(self, case: Case, backend: str) -> None:
+        layer, x = case.build(backend=backend).double(), noise(1, 19).double()
+        assert {tensor.dtype for tensor in floats(layer(x)[1]).values()} == {torch.float64}
+        assert_equals_oracle(case, layer, x, [19], tolerance=1e-10)
+
+    @pytest.mark.parametrize("bias", [-30.0, 30.0])
+    @pytest.mark.parametrize(
+        ("gates", "length"), [(("decay", "momentum"), 35), (("decay", "momentum", "rate"), 20)], ids=str
+    )
+    def test_saturated_gates_equal_the_token_loop(
+        self, case: Case, layer: Memory, bias: float, gates: tuple[str, ...], length: int
+    ) -> None:
+        """At full rate and with no decay Hope amplifies rounding at every token, so that stream is the shorter one."""
+        with torch.no_grad():
+            for name, parameter in layer.named_parameters():
+                if name.removeprefix("memory.").removesuffix(".bias") in gates:
+                    parameter.fill_(bias)
+        assert_equals_oracle(case, layer, noise(1, length), [length])
+
+    # 2. Causal
+
+    @pytest.mark.parametrize("t", [1, 15, 16, 17, 33])
+    def test_a_token_changes_nothing_before_it_and_something_after_it(self, layer: Memory, t: int) -> None:
+        x = noise(2, 50)
+        changed = x.clone()
+        changed[:, t] = 5 * torch.randn(2, DIM)
+        y, y_changed = layer(x)[0], layer(changed)[0]
+        assert torch.equal(y[:, :t], y_changed[:, :t])
+        assert relative_error(y_changed[:, t + 5 :], y[:, t + 5 :]) > 10 * TOLERANCE  # past the convolutions' reach
+
+    @torch.no_grad()
+    def test_a_prefix_does_not_depend_on_the_length(self, layer: Memory) -> None:
+        x = noise(1, 128)
+        assert_close(layer(x[:, :127])[0], layer(x)[0][:, :127])
+
+    # 3. Split
+
+    @torch.no_grad()
+    @pytest.mark.parametrize(
+        "sizes",
+        [[1, 2, 30, 3, 64], [20, 16], [16, 0, 16, 1], [15] + [1] * 20],
+        ids=["odd", "prefill", "edges", "decode"],
+    )
+    def test_any_split_equals_one_pass(self, layer: Memory, sizes: list[int]) -> None:
+        x = noise(2, sum(sizes))
+        (y, state), (expected, expected_state) = in_pieces(layer, x, sizes), layer(x)
+        assert_close(y, expected)
+        assert_close(state, expected_state)
+
+    @torch.no_grad()
+    def test_single_tokens_with_their_own_padding_and_resets_equal_one_pass(self, layer: Memory) -> None:
+        x, (mask, reset) = noise(3, 41), ragged(41)
+        (y, state), (expected, expected_state) = in_pieces(layer, x, [1] * 41, mask, reset), layer(x, None, mask, reset)
+        assert_close(y[mask], expected[mask])
+        assert_close(state, expected_state)
+
+    def test_gradient_reaches_the_previous_segment_unless_detached(self, layer: Memory) -> None:
+        first, second = noise(2, 20).requires_grad_(), noise(2, 20)
+        state = layer(first)[1]
+        (gradient,) = torch.autograd.grad(project(layer(second, state)[0]), first)
+        assert gradient[:, :12].abs().max() > 0  # past the convolutions' reach
+        assert torch.autograd.grad(project(layer(second, state.detach())[0]), first, allow_unused=True) == (None,)
+
+    def test_optimiser_steps_run_on_a_detached_state(self, layer: Memory) -> None:
+        optimizer, state, before = torch.optim.SGD(layer.parameters(), lr=1e-3), None, copy.deepcopy(layer.state_dict())
+        for _ in range(2):
+            y, state = layer(noise(2, 35), state)
+            optimizer.zero_grad()
+            project(y).backward()
+            optimizer.step()
+            state = state.detach()
+        assert [name for name, parameter in layer.named_parameters() if torch.equal(parameter, before[name])] == []
+
+    # 4. Alone
+
+    @torch.no_grad()
+    def test_each_padded_row_equals_its_real_tokens_alone(self, layer: Memory) -> None:
+        x, mask = noise(4, 40), torch.ones(4, 40, dtype=torch.bool)
+        mask[1, :35] = mask[2, 21:] = mask[3, 1::3] = False
+        y, state = layer(x.masked_fill(~mask[..., None], 1e4), mask=mask)
+        assert y.isfinite().all()
+        for row in range(4):
+            expected, expected_state = layer(x[row, mask[row]][None])
+            assert_close(y[row, mask[row]][None], expected)
+            assert_same_rows(state.select([row]), expected_state)
+
+    def test_padding_gets_no_gradient_and_may_hold_anything(self, layer: Memory) -> None:
+        mask, reset = ragged(24)
+        x = noise(3, 24)
+        dirty = results(layer, x.masked_fill(~mask[..., None], torch.nan), lambda x: layer(x, None, mask, reset), mask)
+        assert_close(dirty, results(layer, x, lambda x: layer(x, None, mask, reset), mask), tolerance=0)
+        assert not dirty["gradient x"][~mask].any()
+
+    @torch.no_grad()
+    @pytest.mark.parametrize("length", [0, 1, 20])
+    def test_a_call_of_nothing_but_padding_leaves_the_state(self, layer: Memory, length: int) -> None:
+        state, nothing = layer(noise(2, 21))[1], torch.zeros(2, length, dtype=torch.bool)
+        y, after = layer(noise(2, length), state, mask=nothing, reset=~nothing)
+        assert y.shape == (2, length, DIM)
+        assert_close(after, state, tolerance=1e-6)
+
+    @torch.no_grad()
+    def test_packed_documents_equal_themselves_alone(self, layer: Memory) -> None:
+        documents = [100 * noise(1, 7), noise(1, 1), noise(1, 24)]
+        reset = torch.isin(torch.arange(32), torch.tensor([0, 7, 8]))[None]
+        y, state = layer(torch.cat(documents, 1), layer(noise(1, 21))[1], reset=reset)
+        for output, document in zip(y.split([7, 1, 24], 1), documents, strict=True):
+            assert_close(output, layer(document)[0])
+        assert_same_rows(state, layer(documents[-1])[1])
+
+    @torch.no_grad()
+    def test_selected_and_joined_rows_continue_their_own_streams(self, layer: Memory) -> None:
+        streams, x = [noise(1, length) for length in (3, 16, 37)], noise(4, 18)
+        first, *others = (layer(stream)[1] for stream in streams)
+        rows = [2, 0, 1, 2]
+        y = layer(x, first.join(*others).select(rows))[0]
+        for index, row in enumerate(rows):
+            assert_close(y[index], layer(torch.cat([streams[row], x[index, None]], 1))[0][0, -18:])
+
+    # 5. Bounded
+
+    @torch.no_grad()
+    def test_state_has_a_fixed_size_unless_declared_unbounded(self, layer: Memory) -> None:
+        states = [layer.initial_state(2), *(layer(noise(2, length))[1] for length in (1, 16, 70))]
+        assert len({tuple(state[name].shape for name in sorted(state)) for state in states}) == (
+            1 if layer.bounded else 4
+        )
+
+    @torch.no_grad()
+    def test_state_does_not_keep_the_whole_call_alive(self, layer: Memory) -> None:
+        state = layer(noise(1, 300))[1]
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in state.values()}
+        assert sum(storages.values()) <= 1.1 * state.nbytes
+
+    @only(lambda case: case.create().stable and not case.is_slow)
+    def test_long_noise_and_a_repeated_token_do_not_diverge(self, case: Case) -> None:
+        layer, scale = case.create(), torch.tensor([1.0, 100.0])
+        x = torch.cat([noise(2, 4096), noise(2, 1).expand(-1, 1024, -1)], 1) * scale[:, None, None]
+        x.requires_grad_()
+        y, middle = layer(x[:, :4096])
+        y_repeated, end = layer(x[:, 4096:], middle)
+        for name, tensor in [*floats(middle).items(), *floats(end).items()]:
+            assert all(
+                row.abs().le(case.largest_state * bound).all() for row, bound in zip(tensor, scale, strict=True)
+            ), name
+        (y.square().mean() + y_repeated.square().mean()).backward()
+        assert [name for name, leaf in [("x", x), *layer.named_parameters()] if not has_finite_gradient(leaf)] == []
+
+    def test_zeros_give_finite_results(self, layer: Memory) -> None:
+        assert all(tensor.isfinite().all() for tensor in results(layer, torch.zeros(1, 20, DIM)).values())
+
+    @pytest.mark.parametrize(
+        ("dtype", "tolerance"), [(torch.bfloat16, 0.08), (torch.float16, 0.01)], ids=["bf16", "fp16"]
+    )
+    @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "weights"])
+    def test_half_precision_keeps_a_float32_state_and_follows_the_token_loop(
+        self, case: Case, layer: Memory, dtype: torch.dtype, tolerance: float, autocast: bool
+    ) -> None:
+        x = noise(1, 21)
+        if not autocast:
+            layer, x = layer.to(dtype), x.to(dtype)
+        with torch.autocast("cpu", dtype, enabled=autocast):
+            y, state = in_pieces(layer, x, [5, 16])
+        assert y.dtype == dtype
+        assert {tensor.dtype for tensor in state.values()} <= {torch.float32, torch.int64}
+        with torch.no_grad():
+            assert_close(y, case.oracle(layer)(x.double())[0], tolerance)
+        y.float().square().mean().backward()
+        assert all(map(has_finite_gradient, layer.parameters()))
+
+    # 6. Explicit
+
+    @pytest.mark.parametrize("length", [1, 24])
+    @pytest.mark.parametrize("grad", [False, True], ids=["no_grad", "grad"])
+    def test_a_call_changes_neither_its_arguments_nor_the_layer(self, layer: Memory, length: int, grad: bool) -> None:
+        state = layer(noise(3, 15))[1].detach()
+        x, (mask, reset) = noise(3, length), (flags[:, :length] for flags in ragged(24))
+        given = (x, mask, reset, state, layer.state_dict())
+        before = pytree.tree_map(torch.clone, given)
+        with torch.set_grad_enabled(grad):
+            for flags in ((None, None), (mask, reset)):
+                y, again = layer(x, state, *flags)[0], layer(x, state, *flags)[0]
+                assert torch.equal(y, again)
+                if grad:
+                    y.sum().backward()
+        assert all(map(torch.equal, pytree.tree_leaves(given), pytree.tree_leaves(before)))
+        assert not list(layer.buffers())
+
+    @torch.no_grad()
+    def test_absent_arguments_equal_their_plain_values(self, layer: Memory) -> None:
+        x, real = noise(2, 20), torch.ones(2, 20, dtype=torch.bool)
+        (y, state), (expected, expected_state) = layer(x, layer.initial_state(2), real, ~real), layer(x)
+        assert_close(y, expected)
+        assert_close(state, expected_state)
+
+    @only(lambda case: not case.variant)
+    def test_wrong_arguments_raise(self, layer: Memory) -> None:
+        x = noise(2, 5)
+        with pytest.raises(ValueError, match="x must be"):
+            layer(x[..., :-1])
+        with pytest.raises(ValueError, match="rows"):
+            layer(x, layer.initial_state(3))
+        with pytest.raises(ValueError, match="reset"):
+            layer(x, reset=torch.zeros(2, 4, dtype=torch.bool))
+        with pytest.raises(TypeError, match="mask"):
+            layer(x, mask=torch.ones(2, 5))
+
+    # 7. Portable
+
+    @torch.no_grad()
+    def test_weights_and_pending_tokens_survive_files_exactly(self, case: Case, layer: Memory, tmp_path: Path) -> None:
+        x = noise(2, 20)
+        expected, expected_state = in_pieces(layer, x, [5] * 4)
+        save_file(layer.state_dict(), tmp_path / "weights")
+        loaded, state = case.create(), None
+        loaded.load_state_dict(load_file(tmp_path / "weights"))
+        for call, (piece, expected_piece) in enumerate(zip(x.split(5, 1), expected.split(5, 1), strict=True)):
+            y, state = loaded(piece, state)
+            assert torch.equal(y, expected_piece)
+            save_file(state, tmp_path / f"state{call}")
+            state = type(loaded.initial_state(1))(load_file(tmp_path / f"state{call}"))
+        assert_close(state, expected_state, tolerance=0)
+
+    @only(lambda case: case.backend == "torch")
+    def test_reset_parameters_fills_a_layer_made_on_the_meta_device(self, case: Case) -> None:
+        with torch.device("meta"):
+            layer = case.create()
+        layer.to_empty(device="cpu")
+        for parameter in layer.parameters():
+            parameter.detach().fill_(torch.nan)
+        for module in layer.modules():
+            if list(module.parameters(recurse=False)):
+                cast(Any, module).reset_parameters()
+        assert [name for name, parameter in layer.named_parameters() if not parameter.isfinite().all()] == []
+
+    # 8. Ordinary PyTorch
+
+    @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+    def test_inference_agrees_with_training_and_does_not_spoil_it(self, layer: Memory, mode: Any) -> None:
+        x, untouched = noise(2, 20), copy.deepcopy(layer)
+        with mode():
+            y = in_pieces(layer, x, [19, 1])[0]
+        trained = results(layer, x)
+        assert not y.requires_grad
+        assert_close(y, trained["y"])
+        assert_close(trained, results(untouched, x), tolerance=0)
+
+    def test_checkpointing_gives_the_same_gradients(self, layer: Memory) -> None:
+        x = noise(2, 25)
+
+        def recomputed(*arguments: Any) -> Any:
+            return checkpoint(layer, *arguments, use_reentrant=False)
+
+        actual = results(layer, x, lambda x: in_pieces(recomputed, x, [5, 20]))
+        assert_close(actual, results(layer, x, lambda x: in_pieces(layer, x, [5, 20])), tolerance=1e-6)
+
+    @only(lambda case: not case.variant)
+    @pytest.mark.parametrize("flagged", [False, True], ids=["plain", "ragged"])
+    def test_compiles(self, case: Case, flagged: bool) -> None:
+        torch.compiler.reset()
+        layer, x = case.build(chunk_size=4, window=4), noise(3, 5)
+        mask, reset = (flags[:, 17:22] for flags in ragged(24)) if flagged else (None, None)
+        state = layer(noise(3, 3))[1].detach() if flagged else None
+        # With resets, the data decides how often a Python loop over chunks runs, so that graph must break.
+        loops = isinstance(layer, MemoryAsContext) or (
+            case.backend == "torch" and isinstance(layer, DeepMemory | Wiring)
+        )
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=not (flagged and loops))
+        actual = results(layer, x, lambda x: compiled(x, state, mask, reset), mask)
+        assert_close(actual, results(layer, x, lambda x: layer(x, state, mask, reset), mask))
+
+    @process_group()
+    def test_ddp_gives_the_same_gradients(self, layer: Memory) -> None:
+        """The second step fails if the first left a parameter unused."""
+        plain, x = copy.deepcopy(layer), noise(2, 40)
+        for module in (DistributedDataParallel(layer), plain):
+            state = None
+            for segment in x.split(20, 1):
+                y, state = module(segment, state)
+                project(y).backward()
+                state = state.detach()
+        assert_close(*({name: p.grad for name, p in module.named_parameters()} for module in (layer, plain)))
