@@ -17,7 +17,21 @@ HOPE = ops.DeepRule(erase=True, self_target=True, adaptive=("k", "v", "rate", "d
 
 
 @pytest.mark.parametrize(
-    "suite", ["scan", "layers", "titans", "hope", "kernels", "train", "levels", "prefill", "decode", "rows", "threads"]
+    "suite",
+    [
+        "scan",
+        "layers",
+        "titans",
+        "hope",
+        "kernels",
+        "train",
+        "levels",
+        "prefill",
+        "decode",
+        "rows",
+        "threads",
+        "optimizer",
+    ],
 )
 def test_every_contender_runs(suite):
     """The other suites reuse these contenders. Those that are slow at any length are tested below, made smaller."""

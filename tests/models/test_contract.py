@@ -12,7 +12,16 @@ import nestling
 from nestling.testing import relative_error
 from nestling.testing.checks import process_group
 from tests.models.oracle import naive_read
-from tests.models.tiny import VOCAB, assert_close, every_model, every_model_and_graft, gradients, tiny_model, tokens
+from tests.models.tiny import (
+    VOCAB,
+    assert_close,
+    every_model,
+    every_model_and_graft,
+    gradients,
+    models_in_full,
+    tiny_model,
+    tokens,
+)
 
 
 def read(model, *pieces, **arguments):
@@ -201,7 +210,7 @@ def check_compiled(model, backend):
     assert_close(gradients(model, loss), gradients(model, expected))
 
 
-@every_model_and_graft
+@models_in_full
 def test_compile(model):
     check_compiled(model, "aot_eager")
 

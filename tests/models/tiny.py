@@ -1,5 +1,7 @@
 """Tiny models and comparisons for the tests of models and readers."""
 
+import os
+
 import pytest
 import torch
 
@@ -9,17 +11,20 @@ from nestling.testing import relative_error
 
 VOCAB = 40
 LEVELS = (8, 16)
-ALSO_STATIC = ("attention", "window_attention", "gated_delta", "titans", "hope", "graft")
+# The others are made of these layers' parts, so they go without the slowest cases unless THOROUGH is set.
+IN_FULL = ("attention", "window_attention", "gated_delta", "titans", "hope", "graft")
+if os.environ.get("THOROUGH"):
+    IN_FULL = (*memory.names(), "graft")
 
 
 def _every(kinds):
-    """With levels, the lower layer is static already. So only one of each kind of state also goes without any."""
-    cases = [(kind, levels) for kind in kinds for levels in ((), LEVELS) if levels or kind in ALSO_STATIC]
+    cases = [(kind, levels) for kind in kinds for levels in ((), LEVELS) if levels or kind in IN_FULL]
     ids = [f"{kind}-{'levels' if levels else 'static'}" for kind, levels in cases]
     return pytest.mark.parametrize("model", cases, ids=ids, indirect=True)
 
 
 every_model = _every(memory.names())
+models_in_full = _every(IN_FULL)
 every_model_and_graft = _every([*memory.names(), "graft"])
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from nestling import optim
 from nestling.bench.spec import Tensors, Workload
 from nestling.bench.workloads import parameters
 from nestling.models import NestlingConfig, NestlingForCausalLM
+from nestling.training.optimizers import Float32Muon
 
 Sizes = Mapping[str, Any]
 
@@ -94,3 +96,24 @@ def decode(position: int, sizes: Sizes, **options: Any) -> Workload:
         return {"logits": logits}
 
     return Workload(run, tokens, facts=_facts(model, 1) | {"state_bytes": start.nbytes})
+
+
+def optimizer_steps(width: int, name: str) -> Workload:
+    """Eight steps, which is one period of M3's slow momentum."""
+    model = build(
+        {"vocab_size": 8, "hidden_size": width, "num_hidden_layers": 4, "num_attention_heads": 1}, mixer="delta"
+    )
+    weights = optim.sort_parameters(model)["hidden"]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    settings: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.1}
+    optimizer = (
+        optim.M3(weights, ns_dtype=torch.float32, **settings) if name == "m3" else Float32Muon(weights, **settings)
+    )
+
+    def run() -> Tensors:
+        for _ in range(8):
+            optimizer.step()
+        return {"weight": weights[0].detach()}
+
+    return Workload(run, facts={"parameters": sum(weight.numel() for weight in weights)})

@@ -162,6 +162,17 @@ _ALL = (
         repeats=5,
         length_means="mean episode",
     ),
+    Suite(
+        "optimizer",
+        "Optimiser steps on the hidden matrices of four blocks, with Newton-Schulz in float32",
+        (
+            Contender("muon", partial(model_workloads.optimizer_steps, name="muon")),
+            Contender("m3", partial(model_workloads.optimizer_steps, name="m3"), ("muon",)),
+        ),
+        lengths=(64, 256, 512),
+        repeats=5,
+        length_means="width",
+    ),
     Suite("threads", "Forward and backward against the number of threads", _threads(), (1024,), (1, 2), repeats=5),
     Suite(
         "memory",

@@ -15,22 +15,19 @@ _SIZES = {"chunk_size": 16, "hidden": 24, "window": 12}
 class Case:
     """A registered memory on one back end. A `variant` has `options` that take another route through its code.
 
-    `largest_state` bounds each element of the state after 5,120 tokens, as a multiple of the input's size.
+    `largest_state` bounds the state's elements after 5,120 tokens of size 1, and of size 100. A `brief` case goes
+    without the two slow tests, which are that one and compiling.
     """
 
     name: str
     backend: str
     variant: str = ""
     options: dict[str, Any] = field(default_factory=dict)
-    largest_state: float = 100.0
+    largest_state: tuple[float, float] = (1e2, 1e4)
+    brief: bool = False
 
     def __str__(self) -> str:
         return "-".join(filter(None, [self.name, self.variant, self.backend]))
-
-    @property
-    def is_slow(self) -> bool:
-        """Whether every token is a turn of a Python loop."""
-        return self.backend == "torch" and self.options.get("chunk_size") == 1
 
     def create(self, dim: int = DIM, heads: int = HEADS, **options: Any) -> memory.Memory:
         """The layer as training would find it."""
@@ -51,7 +48,9 @@ class Case:
         return oracle
 
 
-def cases_of(name: str, variant: str = "", largest_state: float = 100.0, **options: Any) -> list[Case]:
+def cases_of(
+    name: str, variant: str = "", largest_state: tuple[float, float] = (1e2, 1e4), **options: Any
+) -> list[Case]:
     """A case for each fast back end that the memory runs on here."""
     wanted = getattr(memory.create(name, DIM, HEADS, **options), "backend", "torch")
     backends = dict.fromkeys(["torch", ops.resolve_backend(wanted, "cpu", torch.float32)])

@@ -215,7 +215,7 @@ class MemoryContract:
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in state.values()}
         assert sum(storages.values()) <= 1.1 * state.nbytes
 
-    @only(lambda case: case.create().stable and not case.is_slow)
+    @only(lambda case: case.create().stable and not case.brief)
     def test_long_noise_and_a_repeated_token_do_not_diverge(self, case: Case) -> None:
         layer, scale = case.create(), torch.tensor([1.0, 100.0])
         x = torch.cat([noise(2, 4096), noise(2, 1).expand(-1, 1024, -1)], 1) * scale[:, None, None]
@@ -223,9 +223,7 @@ class MemoryContract:
         y, middle = layer(x[:, :4096])
         y_repeated, end = layer(x[:, 4096:], middle)
         for name, tensor in [*floats(middle).items(), *floats(end).items()]:
-            assert all(
-                row.abs().le(case.largest_state * bound).all() for row, bound in zip(tensor, scale, strict=True)
-            ), name
+            assert all(row.abs().le(bound).all() for row, bound in zip(tensor, case.largest_state, strict=True)), name
         (y.square().mean() + y_repeated.square().mean()).backward()
         assert [name for name, leaf in [("x", x), *layer.named_parameters()] if not has_finite_gradient(leaf)] == []
 
@@ -337,7 +335,7 @@ class MemoryContract:
         actual = results(layer, x, lambda x: in_pieces(recomputed, x, [5, 20]))
         assert_close(actual, results(layer, x, lambda x: in_pieces(layer, x, [5, 20])), tolerance=1e-6)
 
-    @only(lambda case: not case.variant)
+    @only(lambda case: not case.variant and not case.brief)
     @pytest.mark.parametrize("flagged", [False, True], ids=["plain", "ragged"])
     def test_compiles(self, case: Case, flagged: bool) -> None:
         torch.compiler.reset()

@@ -6,6 +6,7 @@ from nestling.training.grafting import GraftResult, train_graft
 from nestling.training.loop import Diverged, Job, Loop
 from nestling.training.run import TrainResult, train
 from nestling.training.settings import PRESETS, LoopSettings, Settings
+from nestling.training.sweep import Run, sweep
 
 __all__ = [
     "PRESETS",
@@ -15,9 +16,11 @@ __all__ = [
     "Job",
     "Loop",
     "LoopSettings",
+    "Run",
     "Settings",
     "TrainResult",
     "processes",
+    "sweep",
     "train",
     "train_graft",
 ]
