@@ -2,7 +2,7 @@
 
 pytest examples/own_memory.py
 nestling --plugin examples/own_memory.py train --mixer channel_delta --out model
-nestling --plugin examples/own_memory.py lab diagnose channel_delta --out diagnosis
+nestling --plugin examples/own_memory.py lab diagnose channel_delta
 """
 
 import torch.nn.functional as F

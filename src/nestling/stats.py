@@ -1,4 +1,4 @@
-"""95% intervals, from scipy."""
+"""95% intervals and two-sided tests, from scipy."""
 
 from collections.abc import Sequence
 
@@ -32,3 +32,37 @@ def t_interval(values: Sequence[float]) -> Interval | None:
         return None
     half = float(scipy.stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1)) / len(values) ** 0.5
     return float(np.mean(values)) - half, float(np.mean(values)) + half
+
+
+def gap_interval(first: Sequence[float], second: Sequence[float]) -> Interval | None:
+    """The percentile bootstrap interval of the gap between two independent samples' means."""
+    if min(len(first), len(second)) < 2:
+        return None
+    result = scipy.stats.bootstrap(
+        (first, second), _gap, n_resamples=10_000, batch=500, method="percentile", rng=np.random.default_rng(0)
+    )
+    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+
+
+def permutation_p(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """How often 20,000 shuffles, or all of them if they are fewer, give as wide a gap between the means."""
+    if min(len(first), len(second)) < 2:
+        return None
+    result = scipy.stats.permutation_test(
+        (first, second),
+        lambda *samples, axis: abs(_gap(*samples, axis=axis)),
+        vectorized=True,
+        n_resamples=20_000,
+        alternative="greater",
+        rng=np.random.default_rng(0),
+    )
+    return float(result.pvalue)
+
+
+def fisher_p(first: Sequence[float], second: Sequence[float]) -> float:
+    """Fisher's exact test of two samples of 0 and 1."""
+    return float(scipy.stats.fisher_exact([[round(sum(x)), len(x) - round(sum(x))] for x in (first, second)]).pvalue)
+
+
+def _gap(first: np.ndarray, second: np.ndarray, axis: int = -1) -> np.ndarray:
+    return np.mean(first, axis) - np.mean(second, axis)

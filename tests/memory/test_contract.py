@@ -8,6 +8,7 @@ from tests.models.tiny import IN_FULL
 
 # Keys that are not of length one make the state grow with the square of the input's size.
 LARGEST_STATES = dict.fromkeys(("mamba2", "retnet", "rwkv7"), (1e2, 1e6))
+LARGEST_STATES["hebbian"] = (1e3, 1e5)  # It erases nothing, so the 1,024 repeats of one token add up.
 
 CASES = (
     *(case for name in memory.names() for case in cases_of(name)),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "src" / "nestling" / "ops" / "csrc"
@@ -46,6 +47,7 @@ class ForeignKernels:
         assert name == build.instruction_set
 
     def run(self, kernel, arrays, options, threads, openmp_entry):
+        arrays = {name: torch.from_dlpack(capsule).numpy() for name, capsule in arrays.items()}
         self.send(kernel, max(2, threads), len(options), len(arrays))
         for name, value in options.items():
             self.send(name, value)

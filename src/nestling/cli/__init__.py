@@ -15,6 +15,7 @@ from nestling.cli.eval import app as eval_app
 from nestling.cli.generate import generate
 from nestling.cli.graft import graft
 from nestling.cli.inspect import inspect
+from nestling.cli.lab import app as lab_app
 from nestling.cli.output import say, warn, warnings_on_stderr
 from nestling.cli.read import read
 from nestling.cli.train import train
@@ -26,6 +27,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for command in (train, graft, read, generate, chat, inspect, bench):
     app.command()(command)
 app.add_typer(eval_app, name="eval")
+app.add_typer(lab_app, name="lab")
 
 
 def _print_version(wanted: bool) -> None:

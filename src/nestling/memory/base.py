@@ -1,5 +1,6 @@
 """The interface of every sequence layer."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
@@ -65,6 +66,17 @@ class Memory(nn.Module, ABC):
             x = torch.where(mask[..., None], x, 0)
             reset = None if reset is None else reset & mask
         return x, state, mask, reset
+
+    def start_decay(self, forgetting: float) -> bool:
+        """Make a new layer forget about this share of its state at each token. Returns whether it has a decay to set.
+
+        This covers any part named `decay` whose bias is the logit of what is kept. Other layers override it.
+        """
+        gates = [part for name, part in self.named_modules() if name.split(".")[-1] == "decay"]
+        biases = [bias for gate in gates if (bias := getattr(gate, "bias", None)) is not None]
+        for bias in biases:
+            nn.init.constant_(bias, math.log(1 / forgetting - 1))
+        return bool(biases)
 
     def state_zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Zeros on this layer's device: float32, or float64 in a float64 layer."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nestling import ops
 from nestling.errors import InputError
 from nestling.memory.linear import LinearMemory
-from nestling.memory.parts import Gate, forgetting_rates
+from nestling.memory.parts import Gate, forgetting_rates, logit
 from nestling.memory.registry import register
 from nestling.ops.backends import working_dtype
 
@@ -26,6 +26,10 @@ class DecayingMemory(LinearMemory):
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.log_decay_scale)
+
+    def start_decay(self, forgetting: float) -> bool:
+        nn.init.constant_(self.decay.bias, logit(forgetting))
+        return True
 
     def gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The log decay, `-A softplus`, and the rate between 0 and 1: each [B,T,H]."""

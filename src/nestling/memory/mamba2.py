@@ -59,6 +59,11 @@ class Mamba2(Memory):
         start_at(self.log_decay_scale, [math.log(head + 1) for head in range(self.heads)])
         nn.init.ones_(self.skip)
 
+    def start_decay(self, forgetting: float) -> bool:
+        with torch.no_grad():
+            self.log_decay_scale.copy_((-math.log1p(-forgetting) / F.softplus(self.step_bias)).log())
+        return True
+
     def initial_state(self, batch: int) -> State:
         return State(
             conv=self.state_zeros(batch, len(self.taps) - 1, *self.taps.shape[1:]),

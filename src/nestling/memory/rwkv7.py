@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nestling import ops
 from nestling.memory.base import Memory
 from nestling.memory.blocks import Linear
-from nestling.memory.parts import check_sizes, start_at
+from nestling.memory.parts import check_sizes, logit, start_at
 from nestling.memory.registry import register
 from nestling.memory.state import State
 from nestling.ops.backends import check_backend, working_dtype
@@ -50,6 +50,10 @@ class RWKV7(Memory):
         # The biases of decay and rate, the scale of kappa, the rate's hold on k, and the current token's bonus.
         decays = [-6.5 + 5 * place**0.85 for place in places]
         start_at(self.channels, [decays, *([value] * self.dim for value in (0.0, 0.85, 1.0, -0.04))])
+
+    def start_decay(self, forgetting: float) -> bool:
+        nn.init.constant_(self.channels[0], logit(min(0.99, -math.log1p(-forgetting) / _FASTEST_DECAY)))
+        return True
 
     def initial_state(self, batch: int) -> State:
         matrix = self.state_zeros(batch, self.heads, self.head_dim, self.head_dim)

@@ -11,6 +11,11 @@ class Table(NamedTuple):
     rows: list[list[str]]
     note: str = ""
 
+    def without_empty_columns(self) -> "Table":
+        kept = [index for index in range(len(self.header)) if any(row[index] for row in self.rows)]
+        header, *rows = ([row[index] for index in kept] for row in (self.header, *self.rows))
+        return self._replace(header=header, rows=rows)
+
 
 def with_interval(value: float, interval: tuple[float, float] | None, form: str) -> str:
     """`value [low, high]`, each in the format `form`."""

@@ -14,6 +14,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from nestling.errors import InputError
 from nestling.training import processes
@@ -33,7 +34,8 @@ class Diverged(InputError):
 
 class Job(Protocol):
     """What the loop trains. Each step has `accumulate` parts, and its data must depend on `step`, `part` and its
-    `state_dict` alone. A job may also have `counts()`: tensors that are summed over the processes and logged.
+    `state_dict` alone. A job may also have `counts()`, tensors that are summed over the processes and logged,
+    and `is_done()`, which ends the run early.
     """
 
     def loss(self, model: nn.Module, step: int, part: int) -> tuple[Tensor, int]:
@@ -74,10 +76,19 @@ class Loop:
     """Trains `model`, which is on its device already, going on from `checkpoint` if that file exists.
 
     Among several processes the losses are averaged, and each makes `passes` forward passes in a step.
+    `optimizers`, and the `rate_factor` of each step from 0, replace those that the settings describe.
     """
 
     def __init__(
-        self, model: nn.Module, job: Job, settings: LoopSettings, checkpoint: Path, log: Path, passes: int | None = None
+        self,
+        model: nn.Module,
+        job: Job,
+        settings: LoopSettings,
+        checkpoint: Path,
+        log: Path,
+        passes: int | None = None,
+        optimizers: list[Optimizer] | None = None,
+        rate_factor: Callable[[int], float] | None = None,
     ) -> None:
         self.model, self.job, self.settings, self.checkpoint, self.log = model, job, settings, checkpoint, log
         self.device, self.passes = next(model.parameters()).device, passes or settings.accumulate
@@ -85,7 +96,10 @@ class Loop:
         processes.connect(self.device)
         if self.is_sharded:  # Not through Accelerate, which skips FSDP on a CPU and knows nothing of the levels.
             processes.shard(model, self.device)
-        self.optimizers = create_optimizers(model, settings.optimizer, settings.lr, settings.weight_decay)
+        self.rate_factor = rate_factor or (
+            lambda step: schedule(self._share_done(step + 0.5), settings.warmup, settings.decay)
+        )
+        self.optimizers = optimizers or create_optimizers(model, settings.optimizer, settings.lr, settings.weight_decay)
         if checkpoint.exists():
             with load_checkpoint(checkpoint, model, self.optimizers) as (carried, header):
                 job.load_state_dict(carried)
@@ -106,7 +120,7 @@ class Loop:
                 # All processes must agree on when to stop.
                 seconds, stopping = self._totals(perf_counter() - started, interrupted.is_set())
                 position.seconds = seconds / processes.count()
-                position.finished = self._share_done(position.step) >= 1
+                position.finished = self._share_done(position.step) >= 1 or getattr(self.job, "is_done", bool)()
                 if position.finished or position.step % settings.valid_every == 0:
                     record |= self._validate()
                 position.log_bytes = log(record | {"seconds": position.seconds})
@@ -134,7 +148,7 @@ class Loop:
         loss, tokens = self._accumulate_gradients()
         norm = float(processes.whole(nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip)))
         self._require_finite({"loss": loss, "gradient": norm}, position.step + 1)
-        lr = settings.lr * schedule(self._share_done(position.step + 0.5), settings.warmup, settings.decay)
+        lr = settings.lr * self.rate_factor(position.step)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr

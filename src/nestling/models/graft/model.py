@@ -177,6 +177,6 @@ class GraftForCausalLM(StreamingModel):
             if ids is None:
                 raise InputError("a graft's memory stores tokens, so it needs input_ids and not inputs_embeds")
             table = self.get_output_embeddings().weight
-            change, state = self.memory(x, ids, table, states[-1], count, self.config.sinks)
+            change, state = self.memory(x, ids, table, states[-1], count, self.config.sinks, self.config.backend)
             x, new_states = x + change, [*new_states, state]
         return x, new_states

@@ -127,16 +127,30 @@ class RecallMemory(nn.Module):
         )
 
     def forward(
-        self, hidden: Tensor, ids: Tensor, table: Tensor, state: State, count: Tensor | None, sinks: int
+        self,
+        hidden: Tensor,
+        ids: Tensor,
+        table: Tensor,
+        state: State,
+        count: Tensor | None,
+        sinks: int,
+        backend: str = "auto",
     ) -> tuple[Tensor, State]:
         """What to add to the head's inputs `hidden` [B,T,D] of the tokens `ids`, and the new state."""
         with no_autocast(hidden):
             wide = hidden.to(working_dtype(hidden))
-            recalled, state = self.recall(wide, ids, table, state, count, sinks)
+            recalled, state = self.recall(wide, ids, table, state, count, sinks, backend)
             return self.correction(wide, recalled).to(hidden.dtype), state
 
     def recall(
-        self, hidden: Tensor, ids: Tensor, table: Tensor, state: State, count: Tensor | None, sinks: int
+        self,
+        hidden: Tensor,
+        ids: Tensor,
+        table: Tensor,
+        state: State,
+        count: Tensor | None,
+        sinks: int,
+        backend: str = "auto",
     ) -> tuple[Tensor, State]:
         """Write the tokens that leave the window, and read the values [B,T,H,V] filed under each new address."""
         tokens = ids.shape[1]
@@ -161,7 +175,14 @@ class RecallMemory(nn.Module):
 
         keys, (beta, g) = self._key(_ends(joined["addresses"], tokens)), writes.unbind(2)
         recalled, matrix = ops.gated_delta_rule(
-            keys[:, -tokens:], keys[:, :tokens], self._value(code[:, :tokens]), g, beta, state["matrix"], mask
+            keys[:, -tokens:],
+            keys[:, :tokens],
+            self._value(code[:, :tokens]),
+            g,
+            beta,
+            state["matrix"],
+            mask,
+            backend=backend,
         )
         kept = {name: last_slots(tensor, state[name].shape[1], tokens, count) for name, tensor in joined.items()}
         length = state["length"] + (tokens if count is None else count)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from nestling.ops.native import loader, threads
 
@@ -100,7 +101,8 @@ class Kernel:
         def run(*values: Any) -> Any:
             filled = empty_results(*values)
             named = (*zip(tensors, values, strict=False), *zip(results, _as_tuple(filled), strict=True))
-            arrays = {key: x.contiguous().numpy(force=True) for key, x in named if x is not None and x.numel()}
+            # Not through numpy, after which FSDP could no longer free a weight's storage.
+            arrays = {key: to_dlpack(x.resolve_neg().contiguous()) for key, x in named if x is not None and x.numel()}
             options = dict(zip(self.options, values[len(tensors) :], strict=True))
             loader.kernels.run(name, arrays, options, torch.get_num_threads(), threads.OPENMP_ENTRY)
             return filled

@@ -1,0 +1,154 @@
+"""`nestling lab`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from nestling.cli.options import Workers, parse_assignments, parse_list, parse_numbers
+from nestling.cli.output import JsonFlag, print_json, print_tables, progress_bar, say
+from nestling.cli.process import prepare_process
+from nestling.errors import InputError
+
+if TYPE_CHECKING:
+    from nestling.lab import Report
+
+app = typer.Typer(help="Train small models on synthetic tasks, to see why a memory fails.", rich_markup_mode=None)
+
+Out = Annotated[Path, Option(metavar="DIR", help="The folder for the results. Run again to resume.")]
+Steps = Annotated[int | None, Option(help="Optimiser steps.")]
+BatchSize = Annotated[int | None, Option(help="Examples in a step.")]
+Seeds = Annotated[int | None, Option(min=1, help="How many seeds, from 0.")]
+Causal = Annotated[bool, Option("--causal", help="Read forwards only, as registered memories always do.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Any other setting, such as layers=2 or options.chunk_size=1."),
+]
+
+
+@app.command()
+def run(
+    task: Annotated[str, Argument(help="mqar, haystack, collision, s5, parity, ...; see `nestling lab list`.")],
+    arm: Annotated[str, Option(help="armed_gdn, deltanet, attention, ..., or any registered memory.")],
+    out: Out,
+    pairs: Annotated[int | None, Option(help="Key-value pairs.")] = None,
+    length: Annotated[int | None, Option(help="Tokens in an example.")] = None,
+    queries: Annotated[int | None, Option(help="Keys that are asked.")] = None,
+    curriculum: Annotated[str | None, Option(help="none (the default), uniform, ramp or gated.")] = None,
+    steps: Steps = None,
+    batch_size: BatchSize = None,
+    lr: Annotated[str | None, Option(help="The learning rate, or several to choose from: 0.001,0.003")] = None,
+    seeds: Seeds = None,
+    causal: Causal = False,
+    assignments: Settings = None,
+    workers: Workers = 1,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train one arm on one task. Whatever is left out is as published."""
+    flags: dict[str, Any] = {"pairs": pairs, "length": length, "queries": queries, "curriculum": curriculum}
+    flags["lr"] = None if lr is None else parse_numbers("--lr", lr, float)
+    config = {"title": f"{arm} on {task}", "task": task.lower(), "arm": arm}
+    report = _sweep(config, out, "report", workers, _changes(steps, batch_size, seeds, causal, assignments, **flags))
+    from nestling.lab import page
+
+    if as_json and len(report.outcomes) == 1:
+        print_json(page.outcome_json(*report.outcomes.values()))
+    else:
+        _print_report(report, out / "report.html", as_json)
+
+
+@app.command()
+def sweep(
+    config: Annotated[Path, Argument(help="A TOML file of cases and claims.")],
+    out: Out,
+    steps: Steps = None,
+    batch_size: BatchSize = None,
+    seeds: Seeds = None,
+    causal: Causal = False,
+    assignments: Settings = None,
+    workers: Workers = 1,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run arms, seeds and learning rates from a config file. Flags override it for every case."""
+    report = _sweep(config, out, config.stem, workers, _changes(steps, batch_size, seeds, causal, assignments))
+    _print_report(report, out / f"{config.stem}.html", as_json)
+
+
+@app.command()
+def diagnose(
+    memory: Annotated[str, Argument(help="A registered memory, or any other arm.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the runs here, so that it can resume.")] = None,
+    probes: Annotated[
+        str | None, Option(help="Only these: capacity,distance,interference,overwriting,state-tracking")
+    ] = None,
+    steps: Steps = None,
+    seeds: Seeds = None,
+    assignments: Settings = None,
+    workers: Workers = 1,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find which limit binds a memory's recall, and what lifts it."""
+    chosen = [name.replace("-", " ").replace("_", " ") for name in parse_list(probes or "")]
+    changes = _changes(steps, None, seeds, False, assignments)
+    prepare_process()
+    from nestling import lab
+
+    with progress_bar() as update, TemporaryDirectory() as scratch:
+        found = lab.diagnose(memory, out or scratch, chosen, workers=workers, progress=update, **changes)
+    if as_json:
+        print_json(asdict(found) | {"summary": " ".join(found.sentences())})
+    else:
+        print_tables([found.table()])
+        say("\n".join(found.sentences()))
+
+
+@app.command("list")
+def list_names(as_json: JsonFlag = False) -> None:
+    """Name the tasks and the arms."""
+    from nestling.data.probes import TASKS
+    from nestling.lab import arm_names
+
+    if as_json:
+        print_json({"tasks": list(TASKS), "arms": arm_names()})
+    else:
+        say(f"Tasks: {', '.join(TASKS)}\nArms: {', '.join(arm_names())}")
+
+
+def _changes(
+    steps: int | None,
+    batch_size: int | None,
+    seeds: int | None,
+    causal: bool,
+    assignments: list[str] | None,
+    **more: Any,
+) -> dict[str, Any]:
+    flags = {"steps": steps, "batch_size": batch_size, "seeds": seeds, "causal": causal or None} | more
+    assigned = parse_assignments(assignments) or {}
+    for name in assigned.keys() & {"config", "out", "workers", "progress", "arm", "probes"}:
+        raise InputError(f"--set cannot give {name}")
+    return assigned | {name: value for name, value in flags.items() if value is not None}
+
+
+def _sweep(config: Path | dict[str, Any], out: Path, page_name: str, workers: int, changes: dict[str, Any]) -> "Report":
+    prepare_process()
+    from nestling import lab
+    from nestling.lab import page
+
+    with progress_bar() as update:
+        report = lab.sweep(config, out, workers, update, **changes)
+    page.write_report(out / f"{page_name}.html", report)
+    return report
+
+
+def _print_report(report: "Report", path: Path, as_json: bool) -> None:
+    from nestling.lab import page
+
+    if as_json:
+        outcomes = {name: page.outcome_json(one) for name, one in report.outcomes.items()}
+        print_json(asdict(report) | {"outcomes": outcomes})
+    else:
+        print_tables(page.tables(report))
+        say(f"The page is {path}")

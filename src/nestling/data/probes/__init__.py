@@ -1,0 +1,42 @@
+"""Synthetic tasks for the recall lab, by name."""
+
+from dataclasses import fields
+from typing import Any
+
+from nestling.data.probes import formal, mad, recall
+from nestling.data.probes.base import Examples, Probe
+from nestling.errors import InputError
+
+TASKS: dict[str, type[Probe]] = {
+    "mqar": recall.MQAR,
+    "haystack": recall.Haystack,
+    "collision": recall.Collision,
+    "overwrite": recall.Overwrite,
+    "s5": formal.S5,
+    "zoology": recall.Zoology,
+    "mad_recall": mad.Recall,
+    "mad_noisy_recall": mad.NoisyRecall,
+    "mad_fuzzy_recall": mad.FuzzyRecall,
+    "mad_selective_copy": mad.SelectiveCopy,
+    "mad_compression": mad.Compression,
+    "mad_memorisation": mad.Memorisation,
+    "parity": formal.Parity,
+    "aa": formal.AA,
+    "abab": formal.ABAB,
+    "anbn": formal.AnBn,
+    "anbncn": formal.AnBnCn,
+    "shuffle2": formal.Shuffle2,
+}
+
+__all__ = ["TASKS", "Examples", "Probe", "create_task"]
+
+
+def create_task(name: str, **settings: Any) -> Probe:
+    """A task. A setting that is None takes its default, and one that the task lacks is refused."""
+    if name not in TASKS:
+        raise InputError(f"unknown task {name!r}; choose from {', '.join(TASKS)}")
+    given = {key: value for key, value in settings.items() if value is not None}
+    known = [one.name for one in fields(TASKS[name])]
+    for key in sorted(given.keys() - set(known)):
+        raise InputError(f"the task {name!r} has no setting {key!r}; it has {', '.join(known)}")
+    return TASKS[name](**given)

@@ -1,0 +1,62 @@
+"""Running a study on the sweep runner."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nestling.lab.findings import Finding, Outcome, judge, outcome_of
+from nestling.lab.fitting import fit
+from nestling.lab.study import Case, Study
+from nestling.training import sweep as sweep_runs
+from nestling.training.config_file import read_config_file
+from nestling.training.loop import Progress
+from nestling.training.sweep import Run
+
+
+@dataclass(frozen=True)
+class Report:
+    """A study's outcomes by case, and its claims' findings."""
+
+    title: str
+    lock_in: float
+    outcomes: dict[str, Outcome]
+    findings: list[Finding]
+
+
+def _quiet(description: str, share: float) -> None:
+    pass
+
+
+def sweep(
+    config: str | os.PathLike[str] | dict[str, Any],
+    out: str | os.PathLike[str],
+    workers: int = 1,
+    progress: Progress = _quiet,
+    **changes: Any,
+) -> Report:
+    """Do the runs of a config file, or of its contents, that `out` lacks. `changes` override it for every case."""
+    study = Study.of(config if isinstance(config, dict) else read_config_file(config), **changes)
+    outcomes = run_cases(study.cases, Path(out), study.lock_in, workers, progress)
+    return Report(study.title, study.lock_in, outcomes, [judge(claim, outcomes) for claim in study.claims])
+
+
+def run(
+    task: str, arm: str, out: str | os.PathLike[str], workers: int = 1, progress: Progress = _quiet, **settings: Any
+) -> Outcome:
+    """One arm on one task. `settings` are `seeds` and the fields of `Trial`."""
+    (outcome,) = sweep({"task": task, "arm": arm}, out, workers, progress, **settings).outcomes.values()
+    return outcome
+
+
+def run_cases(cases: Sequence[Case], out: Path, lock_in: float, workers: int, progress: Progress) -> dict[str, Outcome]:
+    """Seed by seed, so that a sweep that is stopped early has some of every case."""
+    keys = [(case, trial, seed) for case in cases for trial in case.trials for seed in range(case.seeds)]
+    runs = [Run(f"{trial.task} {trial.arm} seed {seed}", replace(trial, seed=seed).terms()) for _, trial, seed in keys]
+    sweep_runs(fit, sorted(runs, key=lambda one: one.settings["trial"]["seed"]), out / "runs", workers, progress)
+    results = (one.saved(out / "runs") or {} for one in runs)
+    return {
+        case.name: outcome_of(case, [[next(results) for _ in range(case.seeds)] for _ in case.trials], lock_in)
+        for case in cases
+    }
