@@ -1,6 +1,6 @@
 """A memory of your own: the delta rule with a decay for each key channel.
 
-pytest examples/own_memory.py
+nestling --plugin examples/own_memory.py check channel_delta
 nestling --plugin examples/own_memory.py train --mixer channel_delta --out model
 nestling --plugin examples/own_memory.py lab diagnose channel_delta
 """
@@ -8,7 +8,6 @@ nestling --plugin examples/own_memory.py lab diagnose channel_delta
 import torch.nn.functional as F
 
 from nestling import memory, ops
-from nestling.testing import MemoryContract, cases_of
 
 
 @memory.register("channel_delta")
@@ -23,7 +22,3 @@ class ChannelDelta(memory.LinearMemory):
         log_alpha = F.logsigmoid(self.decay(x)).view(k.shape)
         eta = self.rate(x).sigmoid()[..., None]
         return ops.scan(q, k, eta * v, g=log_alpha, a=-eta * k, **stream)
-
-
-class TestChannelDelta(MemoryContract):
-    cases = cases_of("channel_delta")

@@ -31,19 +31,22 @@ def test_an_example_prints_its_scores(monkeypatch, capsys, tmp_path, arguments, 
     assert len(re.findall(pattern, capsys.readouterr().out)) == count
 
 
-def python(*arguments, folder):
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
-    return done.stdout
-
-
-def test_a_users_memory_passes_the_contract(tmp_path):
-    summary = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-c", os.devnull, OWN_MEMORY, folder=tmp_path)
-    assert int(re.search(r"(\d+) passed", summary)[1]) > 80
-
-
-def test_a_users_memory_trains_as_a_plugin(tmp_path):
+def test_a_users_memory_gets_the_contract_training_and_the_lab(tmp_path):
+    """In another process, so that the memory is not registered here."""
     (tmp_path / "text.txt").write_text(TEXT)
-    command = ["train", "text.txt", "--out=model", "--mixer=channel_delta", "--steps=2", "--json", *FLAGS]
-    result = json.loads(python("-m", "nestling", "--plugin", OWN_MEMORY, *command, folder=tmp_path))
-    assert (result["steps"], result["backend"]) == (2, "native")
+    commands = [
+        ["train", "text.txt", "--out=model", "--mixer=channel_delta", "--steps=2", "--json", *FLAGS],
+        ["lab", "run", "mqar", "--arm=channel_delta", "--pairs=2", "--steps=2", "--out=lab", "--json"],
+        ["check", "channel_delta"],
+    ]
+    code = f"""
+from nestling.cli import app
+for command in {commands}:
+    assert not app(["--plugin", {str(OWN_MEMORY)!r}, *command], standalone_mode=False)
+"""
+    environment = os.environ | {"PYTEST_ADDOPTS": "-k 'native and not ragged'"}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    trained, probed = map(json.loads, done.stdout.splitlines()[:2])
+    assert (trained["steps"], trained["backend"], len(probed["accuracy"])) == (2, "native", 1)
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 40

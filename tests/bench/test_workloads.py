@@ -31,6 +31,7 @@ HOPE = ops.DeepRule(erase=True, self_target=True, adaptive=("k", "v", "rate", "d
         "rows",
         "threads",
         "optimizer",
+        "lab",
     ],
 )
 def test_every_contender_runs(suite):

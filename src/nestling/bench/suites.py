@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from nestling import memory, ops
-from nestling.bench import model_workloads, peers, workloads
+from nestling.bench import lab_workloads, model_workloads, peers, workloads
 from nestling.bench.spec import Contender, Suite, Workload
 from nestling.errors import InputError
 
@@ -172,6 +172,19 @@ _ALL = (
         lengths=(64, 256, 512),
         repeats=5,
         length_means="width",
+    ),
+    Suite(
+        "lab",
+        "The recall study's armed_gdn on MQAR, batch 256, forward and backward",
+        (
+            Contender("scan, token loop", partial(lab_workloads.scan, backend="reference")),
+            Contender("scan", partial(lab_workloads.scan, backend="auto"), ("scan, token loop",)),
+            Contender("step, token loop", partial(lab_workloads.step, backend="reference")),
+            Contender("step", partial(lab_workloads.step, backend="auto"), ("step, token loop",)),
+        ),
+        lengths=(32,),
+        repeats=5,
+        length_means="pairs",
     ),
     Suite("threads", "Forward and backward against the number of threads", _threads(), (1024,), (1, 2), repeats=5),
     Suite(

@@ -18,6 +18,7 @@ from nestling.data.corpus import Text
 from nestling.data.excerpts import spread
 from nestling.errors import InputError
 from nestling.models import GraftForCausalLM, load, load_model_tokenizer
+from nestling.training import processes
 from nestling.training.folder import Paths, Record, RunFolder, Source, listed
 from nestling.training.graft_settings import GraftSettings
 from nestling.training.hardware import choose_device
@@ -59,6 +60,7 @@ def train_graft(
     With no files nothing is trained, and a plain model gets no memory. `base` may be a graft, whose weights are kept.
     `options` are the fields of `GraftSettings`; one that is missing or None comes from the saved run when resuming.
     """
+    processes.require_one("a graft's training")
     check_options(options, GraftSettings)
     options = {name: value for name, value in options.items() if value is not None}
     folder, paths = RunFolder(Path(out)), listed(files)

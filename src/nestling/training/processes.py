@@ -27,6 +27,12 @@ def rank() -> int:
     return int(os.environ.get("RANK", 0)) if count() > 1 else 0
 
 
+def require_one(work: str) -> None:
+    """Refuse a launcher for work that does not share itself out."""
+    if count() > 1:
+        raise InputError(f"{work} runs in one process; start it without torchrun or accelerate launch")
+
+
 def connect(device: torch.device) -> None:
     """Join the others, unless that is done."""
     if count() > 1 and not dist.is_initialized():

@@ -18,6 +18,7 @@ from filelock import FileLock
 from nestling import __version__, ops
 from nestling.errors import InputError
 from nestling.files import atomic_write
+from nestling.training import processes
 from nestling.training.loop import Progress
 
 VERSION = 1
@@ -57,6 +58,7 @@ def sweep(
     progress: Progress = lambda description, share: None,
 ) -> list[Result]:
     """The result of each run, doing those that `folder` lacks. Workers share out this process's threads."""
+    processes.require_one("a sweep")
     if workers < 1:
         raise InputError(f"--workers must be at least 1, not {workers}")
     try:

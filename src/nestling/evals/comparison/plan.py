@@ -59,11 +59,11 @@ class Plan:
             raise InputError(f"claim must be one of {', '.join(CLAIMS)}, not {design['claim']!r}")
         settings, rates = self.settings(name), self.rates_of(name)
         model_config(settings, settings.vocab_size)
+        if not isinstance(rates, list | tuple) or not rates:
+            raise InputError(f"rates must be a list of numbers, not {rates!r}")
         count = len(self.rates_of(next(iter(self.designs))))
-        if not isinstance(rates, list | tuple) or not rates or len({*rates}) != count:
-            raise InputError(f"rates must be {count or 'some'} different numbers, as every design tries as many")
-        for rate in rates:
-            replace(settings, lr=rate)
+        if len({replace(settings, lr=rate).lr for rate in rates}) != count or len(rates) != count:
+            raise InputError(f"rates must be {count} different numbers, as every design tries as many")
 
     def note(self, name: str, key: str) -> Any:
         """A design's `against`, `claim` or `rates`."""
