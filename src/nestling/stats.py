@@ -50,7 +50,7 @@ def permutation_p(first: Sequence[float], second: Sequence[float]) -> float | No
         return None
     result = scipy.stats.permutation_test(
         (first, second),
-        lambda *samples, axis: abs(_gap(*samples, axis=axis)),
+        lambda one, other, axis: abs(_gap(one, other, axis)),
         vectorized=True,
         n_resamples=20_000,
         alternative="greater",

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -23,7 +23,7 @@ def check(
         import pytest
     from nestling import testing
 
-    chosen = (parse_assignments(assignments) or {}) | {"name": memory}
+    chosen: dict[str, Any] = (parse_assignments(assignments) or {}) | {"name": memory}
     testing.cases_of(**chosen)  # A wrong name or option is the user's mistake, and no failed test.
     os.environ["NESTLING_CHECK"] = json.dumps(chosen)
     suite = Path(testing.__file__).with_name("named.py")

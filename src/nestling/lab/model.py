@@ -66,7 +66,9 @@ class AttentionBlock(nn.Module):
         q, k, v = self.qkv(F.layer_norm(x, x.shape[2:], 1 + scale, shift)).unflatten(2, (3, self.heads, -1)).unbind(2)
         if self.rotary:
             q, k = rotate_at(torch.arange(x.shape[1], device=x.device)[None], q.shape[3] // 2, q, k)
-        y = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), is_causal=self.causal)
+        y = F.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=self.causal
+        )
         x = x[:, slots] + gate * self.out(y.transpose(1, 2)[:, slots].flatten(2))
         return x + mlp_gate * self.mlp(F.layer_norm(x, x.shape[2:], 1 + mlp_scale, mlp_shift))
 

@@ -38,7 +38,7 @@ class Case:
         layer = self.create(**options)
         with torch.no_grad():
             for parameter in layer.parameters():
-                parameter += 0.05 * torch.randn_like(parameter)
+                parameter.add_(0.05 * torch.randn_like(parameter))
         return layer
 
     def oracle(self, layer: memory.Memory, **options: Any) -> memory.Memory:

@@ -360,4 +360,5 @@ class MemoryContract:
                 y, state = module(segment, state)
                 project(y).backward()
                 state = state.detach()
-        assert_close(*({name: p.grad for name, p in module.named_parameters()} for module in (layer, plain)))
+        ours, expected = ({name: p.grad for name, p in module.named_parameters()} for module in (layer, plain))
+        assert_close(ours, expected)

@@ -85,7 +85,8 @@ class FuzzyRecall(Recall):
                 tuple(motif[:size]) for motif, size in zip(motifs, random.integers(1, 4, self.length), strict=True)
             ]
             bound: dict[tuple[int, ...], list[int]] = {}
-            tokens, known, is_last = [], [], False
+            tokens: list[int] = []
+            known, is_last = [], False
             while not is_last:
                 is_last = len(tokens) + 12 > self.length
                 key = list(bound)[random.integers(len(bound))] if is_last else spans.pop()
