@@ -146,7 +146,7 @@ class Loop:
         started = perf_counter()
         torch.manual_seed(hash((settings.seed, position.step)))  # dropout repeats after a resume, with no saved state
         loss, tokens = self._accumulate_gradients()
-        norm = float(processes.whole(nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip)))
+        norm = float(processes.whole(nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip, foreach=True)))
         self._require_finite({"loss": loss, "gradient": norm}, position.step + 1)
         lr = settings.lr * self.rate_factor(position.step)
         for optimizer in self.optimizers:

@@ -1,4 +1,6 @@
 // The short causal convolution, SiLU and the optional unit norm, in one pass over the tokens.
+#include <array>
+
 #include "call.h"
 
 namespace nestling {
@@ -42,33 +44,112 @@ struct Part {
   float* tap(float* array, Index tap) const { return array + tap * p.width + first; }
 };
 
+constexpr int kUsualTaps = 4;
+
+// A pointer for each tap. With their number known at compile time they stay in registers; 0 stands for any number.
+template <int Taps>
+auto tap_pointers(Index taps) {
+  if constexpr (Taps > 0) {
+    return std::array<float*, Taps>{};
+  } else {
+    return std::vector<float*>(taps);
+  }
+}
+
 // Where the inputs under the filter are, oldest first; or their gradients. `blank` stands for those before a reset.
+template <int Taps>
 struct Window {
-  std::vector<float*> rows;
+  decltype(tap_pointers<Taps>(0)) rows;
   float* blank;
 
-  Window(const Part& part, Scratch& scratch, float* state) : rows(part.p.taps), blank(scratch.zeros(part.size)) {
-    for (Index tap = 1; tap < part.p.taps; ++tap) rows[tap] = part.past(state, tap - 1);
+  Window(const Part& part, Scratch& scratch, float* state)
+      : rows(tap_pointers<Taps>(part.p.taps)), blank(scratch.zeros(part.size)) {
+    each([&](size_t tap) { rows[tap] = tap ? part.past(state, tap - 1) : blank; });
   }
 
-  void push(float* row, bool resets) {
-    for (size_t tap = 1; tap < rows.size(); ++tap) rows[tap - 1] = resets ? blank : rows[tap];
-    rows.back() = row;
+  template <class Visit>
+  NESTLING_INLINE void each(Visit visit) const {
+    const size_t taps = rows.size();
+    NESTLING_UNROLL_4
+    for (size_t tap = 0; tap < taps; ++tap) visit(tap);
+  }
+
+  NESTLING_INLINE void push(float* row, bool resets) {
+    each([&](size_t tap) { rows[tap] = tap + 1 == rows.size() ? row : resets ? blank : rows[tap + 1]; });
+  }
+
+  // a = SiLU(the convolution) and s, its sigmoid.
+  NESTLING_INLINE void activate(const Part& part, float* a, float* s) const {
+    const float *weight = part.tap(part.p.weight, 0), *bias = offset(part.p.bias, part.first);
+    for (Index j = 0, size = part.size, width = part.p.width; j < size; j += kLanes) {
+      Vec value = bias ? load(bias + j) : Vec(0.f);
+      each([&](size_t tap) { value = fma(load(rows[tap] + j), load(weight + tap * width + j), value); });
+      const Vec gate = sigmoid(value);
+      store(s + j, gate), store(a + j, value * gate);
+    }
   }
 };
 
-// a = SiLU(the convolution) and s, its sigmoid.
-void activate(const Part& part, const Window& window, float* a, float* s) {
-  const Index size = part.size;
-  for (Index tap = 0; tap < part.p.taps; ++tap) {
-    const float *x = window.rows[tap], *w = part.tap(part.p.weight, tap);
-    const float* sum = tap ? a : offset(part.p.bias, part.first);
-    fill(a, size, [=](Index j) { return fma(load(x + j), load(w + j), sum ? load(sum + j) : Vec(0.f)); });
+template <int Taps>
+void forward(const Part part, Scratch& scratch, float* out, float* new_state) {
+  const Problem p = part.p;
+  Window<Taps> window(part, scratch, p.state);
+  float* s = scratch.take(part.size);
+  for (Index t = 0; t < p.length; ++t) {
+    float* y = part.token(out, t);
+    if (!p.is_real(part.row, t)) {
+      std::fill_n(y, part.size, 0.f);
+      continue;
+    }
+    window.push(part.token(p.x, t), p.resets(part.row, t));
+    window.activate(part, y, s);
+    for (Index j = 0; p.normalise && j < part.size; j += p.dim) scale(y + j, unit_factor(y + j, p.dim), y + j, p.dim);
   }
-  fill(a, size, [=](Index j) {
-    const Vec value = load(a + j), gate = sigmoid(value);
-    store(s + j, gate);
-    return value * gate;
+  window.each([&](size_t tap) {
+    if (tap) copy(part.past(new_state, tap - 1), window.rows[tap], part.size);
+  });
+}
+
+struct Gradients {
+  float *out, *new_state, *x, *state, *weights, *biases;
+};
+
+template <int Taps>
+void backward(const Part part, Scratch& scratch, const Gradients d) {
+  const Problem p = part.p;
+  const Index size = part.size;
+  Window<Taps> window(part, scratch, p.state), d_window(part, scratch, d.state);
+  float *a = scratch.take(size), *s = scratch.take(size), *d_unscaled = scratch.take(size);
+  float *d_weight = scratch.zeros(p.taps * size), *d_bias = scratch.zeros(size);
+  const float* weight = part.tap(p.weight, 0);
+  for (Index tap = 1; tap < p.taps; ++tap) std::fill_n(part.past(d.state, tap - 1), size, 0.f);
+  for (Index t = 0; t < p.length; ++t) {
+    if (!d.out || !p.is_real(part.row, t)) std::fill_n(part.token(d.x, t), size, 0.f);
+    if (!p.is_real(part.row, t)) continue;
+    window.push(part.token(p.x, t), p.resets(part.row, t));
+    d_window.push(part.token(d.x, t), p.resets(part.row, t));
+    if (!d.out) continue;
+    window.activate(part, a, s);
+    const float* d_y = part.token(d.out, t);
+    for (Index j = 0; p.normalise && j < size; j += p.dim) {
+      unit_backward(d_unscaled + j, d_y + j, a + j, unit_factor(a + j, p.dim), p.dim);
+    }
+    const float* d_a = p.normalise ? d_unscaled : d_y;
+    for (Index j = 0; j < size; j += kLanes) {
+      const Vec d_sum = load(d_a + j) * silu_slope(load(a + j), load(s + j));
+      store(d_bias + j, load(d_bias + j) + d_sum);
+      window.each([&](size_t tap) {
+        float *d_x = d_window.rows[tap] + j, *d_tap = d_weight + tap * size + j;
+        const Vec so_far = tap + 1 == window.rows.size() ? Vec(0.f) : load(d_x);
+        store(d_x, fma(d_sum, load(weight + tap * p.width + j), so_far));
+        store(d_tap, fma(d_sum, load(window.rows[tap] + j), load(d_tap)));
+      });
+    }
+  }
+  if (d.biases) copy(d.biases + part.row * p.width + part.first, d_bias, size);
+  window.each([&](size_t tap) {
+    copy(part.tap(d.weights + part.row * p.taps * p.width, tap), d_weight + tap * size, size);
+    if (tap && d.new_state) add(d_window.rows[tap], part.past(d.new_state, tap - 1), size);
   });
 }
 
@@ -78,61 +159,20 @@ void conv(const Call& call) {
   const Problem p(call);
   float *out = call.floats("out", p.x_shape()), *new_state = call.floats("new_state", p.state_shape());
   call.parallel(p.batch * p.groups, p.operations(), [&](Index task, Scratch& scratch) {
-    const Part part(p, task);
-    Window window(part, scratch, p.state);
-    float* s = scratch.take(part.size);
-    for (Index t = 0; t < p.length; ++t) {
-      float* y = part.token(out, t);
-      if (!p.is_real(part.row, t)) {
-        std::fill_n(y, part.size, 0.f);
-        continue;
-      }
-      window.push(part.token(p.x, t), p.resets(part.row, t));
-      activate(part, window, y, s);
-      for (Index j = 0; p.normalise && j < part.size; j += p.dim) scale(y + j, unit_factor(y + j, p.dim), y + j, p.dim);
-    }
-    for (Index tap = 1; tap < p.taps; ++tap) copy(part.past(new_state, tap - 1), window.rows[tap], part.size);
+    (p.taps == kUsualTaps ? forward<kUsualTaps> : forward<0>)(Part(p, task), scratch, out, new_state);
   });
 }
 
 void conv_backward(const Call& call) {
   const Problem p(call);
-  float *d_out = call.optional_floats("d_out", p.x_shape()), *d_x = call.floats("d_x", p.x_shape());
-  float* d_new_state = call.optional_floats("d_new_state", p.state_shape());
-  float* d_state = call.floats("d_state", p.state_shape());
-  float* d_weights = call.floats("d_weight", {p.batch, p.taps, p.heads, p.dim});
-  float* d_biases = p.bias ? call.floats("d_bias", {p.batch, p.heads, p.dim}) : nullptr;
+  const Gradients d{call.optional_floats("d_out", p.x_shape()),
+                    call.optional_floats("d_new_state", p.state_shape()),
+                    call.floats("d_x", p.x_shape()),
+                    call.floats("d_state", p.state_shape()),
+                    call.floats("d_weight", {p.batch, p.taps, p.heads, p.dim}),
+                    p.bias ? call.floats("d_bias", {p.batch, p.heads, p.dim}) : nullptr};
   call.parallel(p.batch * p.groups, 2 * p.operations(), [&](Index task, Scratch& scratch) {
-    const Part part(p, task);
-    const Index size = part.size;
-    Window window(part, scratch, p.state), d_window(part, scratch, d_state);
-    float *a = scratch.take(size), *s = scratch.take(size), *d = scratch.take(size);
-    float *d_weight = scratch.zeros(p.taps * size), *d_bias = scratch.zeros(size);
-    for (Index tap = 1; tap < p.taps; ++tap) std::fill_n(d_window.rows[tap], size, 0.f);
-    for (Index t = 0; t < p.length; ++t) {
-      std::fill_n(part.token(d_x, t), size, 0.f);
-      if (!p.is_real(part.row, t)) continue;
-      window.push(part.token(p.x, t), p.resets(part.row, t));
-      d_window.push(part.token(d_x, t), p.resets(part.row, t));
-      if (!d_out) continue;
-      activate(part, window, a, s);
-      const float* d_y = part.token(d_out, t);
-      for (Index j = 0; p.normalise && j < size; j += p.dim) {
-        unit_backward(d + j, d_y + j, a + j, unit_factor(a + j, p.dim), p.dim);
-      }
-      const float* d_a = p.normalise ? d : d_y;
-      fill(d, size, [=](Index j) { return load(d_a + j) * silu_slope(load(a + j), load(s + j)); });
-      if (d_biases) add(d_bias, d, size);
-      for (Index tap = 0; tap < p.taps; ++tap) {
-        add_elementwise(d_window.rows[tap], d, part.tap(p.weight, tap), size);
-        add_elementwise(d_weight + tap * size, d, window.rows[tap], size);
-      }
-    }
-    if (d_biases) copy(d_biases + part.row * p.width + part.first, d_bias, size);
-    for (Index tap = 0; tap < p.taps; ++tap) {
-      copy(part.tap(d_weights + part.row * p.taps * p.width, tap), d_weight + tap * size, size);
-      if (tap && d_new_state) add(d_window.rows[tap], part.past(d_new_state, tap - 1), size);
-    }
+    (p.taps == kUsualTaps ? backward<kUsualTaps> : backward<0>)(Part(p, task), scratch, d);
   });
 }
 

@@ -143,9 +143,8 @@ class Errors {
     const Mat a = mlp_.a.slice(0, n), hidden_error = scratch.like(a);
     net_ = self_target ? scratch.like(a) : loss.fit ? a : scratch.zeros_like(a);
     if (self_target) combine(net_.data, loss.fit, a.data, -1.f, mlp_.a[n], a.size());
-    residual_ = unclamped_ = memo.matrix(scratch, n, kv.cols, [&](Mat r) {
-      multiply(r, net_, weights.out, {kv, loss.fit}, {kv.slice(n, n), -1.f});
-    });
+    residual_ = unclamped_ = memo.matrix(
+        scratch, n, kv.cols, [&](Mat r) { multiply(r, net_, weights.out, {kv, loss.fit}, {kv.slice(n, n), -1.f}); });
     if (loss.limit) {
       residual_ = scratch.like(unclamped_);
       for (Index j = 0; j < residual_.size(); ++j) {
@@ -213,7 +212,7 @@ class Errors {
   const float* strength_;
   Loss loss_;
   Mlp mlp_;
-  Mat net_;  // `fit` times the activations at k, less those at v with a self target
+  Mat net_;                                // `fit` times the activations at k, less those at v with a self target
   Mat unclamped_, residual_, propagated_;  // The loss's gradient before and after the clamp, and that times W_out^T
   Clip activation_clip_, residual_clip_, hidden_clip_;
   float* out_strength_;

@@ -26,6 +26,7 @@ struct Problem : Sequences {
         transposed(call.option("transposed") != 0),
         in(arrays(call, "")) {}
 
+  bool is_fused() const { return decay_dim == 1 && !in.b && !transposed; }
   int query_dim() const { return transposed ? value_dim : key_dim; }
   int out_dim() const { return transposed ? key_dim : value_dim; }
   Shape per_token(Index width) const { return {batch, length, heads, width}; }
@@ -52,13 +53,13 @@ struct Problem : Sequences {
   }
 
   // A head's tokens lie too far apart for the hardware to see the pattern. Fetches the read's arrays only with `out`.
-  void prefetch(const Arrays& arrays, const float* out, Index row, Index t, Index head) const {
+  void prefetch(const Arrays& arrays, const float* written, const float* out, Index row, Index t, Index head) const {
     if (t < 0 || t >= length) return;
     auto fetch = [at = token(row, t, head)](const float* array, int width) {
       if (array) prefetch_row(array + at * width, width);
     };
     fetch(arrays.k, key_dim), fetch(arrays.a, key_dim), fetch(arrays.b, key_dim), fetch(arrays.v, value_dim);
-    fetch(arrays.g, decay_dim), fetch(arrays.beta, 1);
+    fetch(arrays.g, decay_dim), fetch(arrays.beta, 1), fetch(written, value_dim);
     if (out) fetch(arrays.q, query_dim()), fetch(out, out_dim());
   }
 
@@ -79,11 +80,12 @@ struct Head {
   std::vector<Index> times;
 };
 
-// `d_state` goes from the final state's gradient to the initial one's.
-void forward_general(const Head& h, float* out, Mat final);
-void backward_general(const Head& h, const Arrays& d, float* d_out, Mat d_state);
+// `d_state` goes from the final state's gradient to the initial one's. `written` [B,T,H,V] passes from each forward
+// function to its backward one.
+void forward_general(const Head& h, float* out, Mat final, float* written);
+void backward_general(const Head& h, const Arrays& d, float* d_out, Mat d_state, float* written);
 
-// For one decay a token, b = k and the usual read. `written` [B,T,H,V] passes from the first to the second.
+// For one decay a token, b = k and the usual read.
 void forward_fused(const Head& h, float* out, Mat final, float* written);
 void backward_fused(const Head& h, const Arrays& d, const float* d_out, Mat d_state, const float* written);
 

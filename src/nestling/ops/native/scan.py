@@ -7,12 +7,7 @@ from nestling.ops.native.kernel import Arguments, Kernel, padded
 
 def _allocate(x: Arguments) -> list[Tensor]:
     k, v = x["k"], x["v"]
-    is_fused = x["g"].shape[3] == 1 and x["b"] is None and not x["transposed"]  # Only that kernel keeps its writes.
-    return [
-        k.new_empty(k.shape if x["transposed"] else v.shape),
-        k.new_empty(x["state"].shape),
-        k.new_empty(v.shape if is_fused else 0),
-    ]
+    return [k.new_empty(shape) for shape in (k.shape if x["transposed"] else v.shape, x["state"].shape, v.shape)]
 
 
 _scan = Kernel(
