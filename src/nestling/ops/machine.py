@@ -11,6 +11,7 @@ import torch
 
 # Older torch releases cannot say, and get the plain routes.
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+_IS_AMD = "AMD" in _CPU.get("cpu_name", "")
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h
@@ -18,15 +19,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h
 
 def mkl_is_held_back() -> bool:
     """Whether this is an AMD CPU with AVX-512, which torch's default BLAS leaves unused."""
-    return "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
+    return _IS_AMD and _CPU.get("avx512_f", False)
 
 
 def fast_bfloat16(device: torch.device | str) -> bool:
-    """Whether the device multiplies bfloat16 in hardware. Elsewhere it is many times slower than float32."""
+    """Whether the device multiplies bfloat16 faster than float32. Intel's CPUs only do with AMX."""
     kind = torch.device(device).type
     if kind == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return kind == "cpu" and (_CPU.get("avx512_bf16", False) or _CPU.get("amx_bf16", False))
+    return kind == "cpu" and (_CPU.get("amx_bf16", False) or (_IS_AMD and _CPU.get("avx512_bf16", False)))
 
 
 def free_bytes(device: torch.device) -> int:
