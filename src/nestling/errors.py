@@ -1,4 +1,4 @@
-"""The error that separates the user's mistakes from ours."""
+"""The errors that separate the user's mistakes, and failures outside the program, from ours."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,10 @@ from contextlib import contextmanager
 
 class InputError(ValueError):
     """A file, flag or setting is wrong. The message names it; the command line prints it and exits with 2."""
+
+
+class RunFailed(RuntimeError):
+    """A run could not go on, as when too few sites answer. The command line prints it and exits with 1."""
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Writing a file so that a crash leaves the old one or the new one, never a part."""
 
+import json
 import os
 import shutil
 import uuid
@@ -22,3 +23,9 @@ def atomic_write(path: str | Path) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    """Replace a JSON file atomically."""
+    with atomic_write(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=1) + "\n")

@@ -13,6 +13,7 @@ from nestling.cli.bench import bench
 from nestling.cli.chat import chat
 from nestling.cli.check import check
 from nestling.cli.eval import app as eval_app
+from nestling.cli.federate import app as federate_app
 from nestling.cli.generate import generate
 from nestling.cli.graft import graft
 from nestling.cli.inspect import inspect
@@ -20,7 +21,7 @@ from nestling.cli.lab import app as lab_app
 from nestling.cli.output import say, warn, warnings_on_stderr
 from nestling.cli.read import read
 from nestling.cli.train import train
-from nestling.errors import InputError
+from nestling.errors import InputError, RunFailed
 
 _UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
 
@@ -28,6 +29,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for command in (train, graft, read, generate, chat, inspect, check, bench):
     app.command()(command)
 app.add_typer(eval_app, name="eval")
+app.add_typer(federate_app, name="federate")
 app.add_typer(lab_app, name="lab")
 
 
@@ -64,6 +66,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         warn(f"Error: {error}")
         sys.exit(2)
-    except OSError as error:  # such as a full disk
+    except (OSError, RunFailed) as error:  # such as a full disk
         warn(f"Error: {error}")
         sys.exit(1)

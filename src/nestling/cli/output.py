@@ -88,7 +88,7 @@ def warnings_on_stderr() -> Iterator[None]:
 
 class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warn(f"Warning: {record.getMessage()}")
+        warn(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 def _line_printer() -> Callable[[str, float], None]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
-_ADJECTIVES = """
+ADJECTIVES = """
     able agile amber ancient bitter bold brave brief bright brisk calm careful cheerful clever cloudy cold crimson
     curious damp daring dusty eager early faint famous fierce foggy fragile frosty gentle gifted golden grand hasty
     hollow honest humble icy idle jolly keen lazy little lively lonely loud lucky mellow mighty modest narrow nimble
@@ -14,7 +14,7 @@ _ADJECTIVES = """
     sharp shiny silent silver simple sleepy slender smooth solemn sour spare steady stormy sturdy sunny swift tame
     tender tidy tiny upright vast velvet vivid wary weary wild windy wise witty wooden young zealous
 """.split()  # noqa: SIM905
-_NOUNS = """
+NOUNS = """
     acorn anchor anvil apple arrow badger banjo barrel basket beacon beetle blanket bottle bridge bucket cabin camel
     candle canoe canyon carpet castle cellar cherry chimney compass cottage cradle cricket crystal dolphin dragon eagle
     engine falcon feather fiddle forest fountain garden glacier goblet hammer harbor helmet heron island jacket jungle
@@ -99,7 +99,7 @@ def training_fact(random: Random, key: str) -> Fact:
 
 def draw_keys(random: Random, count: int) -> list[str]:
     """Adjective-noun pairs that share no word."""
-    pairs = zip(random.sample(_ADJECTIVES, count), random.sample(_NOUNS, count), strict=True)
+    pairs = zip(random.sample(ADJECTIVES, count), random.sample(NOUNS, count), strict=True)
     return [f"{adjective}-{noun}" for adjective, noun in pairs]
 
 
@@ -113,7 +113,7 @@ def _draw_value(random: Random) -> str:
     if kind == "number":
         return draw_number(random, random.randint(4, 9))
     if kind == "words":
-        return " ".join(random.sample(_NOUNS + _ADJECTIVES, random.randint(1, 3)))
+        return " ".join(random.sample(NOUNS + ADJECTIVES, random.randint(1, 3)))
     if kind == "code":
         return "".join(random.choices(string.ascii_uppercase + string.digits, k=random.randint(5, 8)))
     return str(uuid.UUID(int=random.getrandbits(128), version=4))

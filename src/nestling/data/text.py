@@ -14,7 +14,7 @@ Document = Iterable[str]
 """One text, in pieces."""
 
 _PIECE_CHARACTERS = 1 << 14
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _PARQUET_SUFFIX = ".parquet"
 _PARQUET_BATCH = 64
 
@@ -43,7 +43,7 @@ def find_files(paths: Iterable[str | os.PathLike[str]], ignore: Collection[Path]
 def read_documents(path: str | os.PathLike[str]) -> Iterator[Document]:
     """A file's documents: the `text` of each row of a .jsonl, .ndjson or .parquet file, or the whole of any other."""
     path = Path(path)
-    if path.suffix.lower() in _JSON_LINES_SUFFIXES:
+    if path.suffix.lower() in JSON_LINES_SUFFIXES:
         yield from _documents(path, read_records(path))
     elif path.suffix.lower() == _PARQUET_SUFFIX:
         yield from _documents(path, _parquet_rows(path))
@@ -53,7 +53,7 @@ def read_documents(path: str | os.PathLike[str]) -> Iterator[Document]:
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of a JSON lines file, each after the words that say where it stands."""
-    with _open(path) as file:
+    with open_text(path) as file:
         for number, line in enumerate(file, start=1):
             if line.isspace():
                 continue
@@ -109,7 +109,7 @@ def _flaw(path: Path) -> str | None:
         return "is not a regular file" if path.exists() else "does not exist"
     if path.suffix.lower() == _PARQUET_SUFFIX:
         return None
-    with _open(path, errors="replace") as file:
+    with open_text(path, errors="replace") as file:
         while piece := file.read(_PIECE_CHARACTERS):
             if "\0" in piece:
                 return "is binary or UTF-16, not UTF-8 text"
@@ -119,7 +119,7 @@ def _flaw(path: Path) -> str | None:
 
 
 def _read_pieces(path: Path) -> Iterator[str]:
-    with _open(path) as file:
+    with open_text(path) as file:
         while piece := file.read(_PIECE_CHARACTERS):
             if "\0" in piece:
                 raise InputError(f"{path} is binary or UTF-16, not UTF-8 text")
@@ -167,7 +167,8 @@ def _text_field(record: dict[str, Any], place: str) -> str | None:
 
 
 @contextmanager
-def _open(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+    """Open a UTF-8 file, so that any failure to read it names it."""
     with _naming(path), path.open(encoding="utf-8-sig", errors=errors) as file:
         yield file
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from nestling.data import find_files
 from nestling.data.corpus import Text, survey
 from nestling.errors import InputError
-from nestling.files import atomic_write
+from nestling.files import atomic_write, write_json
 from nestling.training.config_file import merged
 from nestling.training.journal import TRACKER_FOLDER
 from nestling.training.settings import LoopSettings, flag
@@ -145,8 +145,7 @@ class RunFolder:
 
     def write_record(self, record: Record[Any]) -> None:
         """Replace run.json."""
-        with atomic_write(self.record) as temporary:
-            temporary.write_text(json.dumps({"version": VERSION, **asdict(record)}, indent=1) + "\n")
+        write_json(self.record, {"version": VERSION, **asdict(record)})
 
     def survey(self, paths: list[str], default: list[Path]) -> tuple[Text, Source]:
         """The text at `paths`, or in the `default` files, apart from this folder's own."""

@@ -95,6 +95,10 @@ def _run(
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     result = GraftResult(trainable, model.num_parameters() - trainable, model.state_bytes())
     if paths:
+        if model.paths:
+            raise InputError(
+                f"the memory {model.config.memory!r} is trained by `nestling federate`, with any number of clients"
+            )
         if not trainable or not model.config.window:
             raise InputError("there is nothing to train on FILES: that takes a window, and a memory or LoRA")
         lessons = _lessons(folder, record, model, tokenizer, text, lambda done: progress("preparing lessons", done))

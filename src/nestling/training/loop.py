@@ -76,7 +76,8 @@ class Loop:
     """Trains `model`, which is on its device already, going on from `checkpoint` if that file exists.
 
     Among several processes the losses are averaged, and each makes `passes` forward passes in a step.
-    `optimizers`, and the `rate_factor` of each step from 0, replace those that the settings describe.
+    `optimizers`, and the `rate_factor` of each step from 0, replace those that the settings describe. A group
+    with an `lr_share` trains at that multiple of the rate.
     """
 
     def __init__(
@@ -151,7 +152,7 @@ class Loop:
         lr = settings.lr * self.rate_factor(position.step)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group.get("lr_share", 1.0)
             optimizer.step()
             optimizer.zero_grad()
         position.step += 1

@@ -1,13 +1,12 @@
 """A comparison as tables of text, and as one page."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nestling.evals.comparison.measure import MODES
 from nestling.evals.comparison.summary import Comparison
-from nestling.files import atomic_write
+from nestling.files import write_json
 from nestling.report.pages import write_page
 from nestling.report.plots import svg_lines
 from nestling.report.tables import Table, with_interval
@@ -91,5 +90,4 @@ def write_comparison(folder: Path, comparison: Comparison) -> None:
     if losses := {row.name: row.by_position for row in comparison.rows}:
         charts["Loss against position"] = svg_lines(losses, x_label="tokens read", y_label="bits per byte", log_x=True)
     write_page(folder / "comparison.html", "tables.html", title="Comparison", tables=tables(comparison), charts=charts)
-    with atomic_write(folder / "comparison.json") as temporary:
-        temporary.write_text(json.dumps(as_json(comparison), indent=1) + "\n")
+    write_json(folder / "comparison.json", as_json(comparison))

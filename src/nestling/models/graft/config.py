@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from nestling.errors import InputError
+from nestling.models.graft.gating import GATE_MEMORIES
 from nestling.models.level_config import FORMAT_VERSION, LevelConfig, check_count
 
-MEMORIES = ("gated_delta",)
+MEMORIES = ("gated_delta", *GATE_MEMORIES)
 MAX_WINDOW = 1 << 20
 MAX_SINKS = 256
 MAX_MEMORY_KEYS = 1 << 16  # heads times features
@@ -29,6 +30,7 @@ class GraftConfig(LevelConfig):
         window: the tokens that attention sees, counting the token itself but not the sinks. None means all.
         sinks: how many of a document's first tokens stay in view.
         memory: "gated_delta" keeps what leaves the window, in `memory_heads` matrices of `memory_features` rows.
+            "mag" and its ablations put a memory beside every layer's attention instead.
         lora_rank: adds LoRA of this rank to the attention projections.
         levels: see `LevelConfig`, also for the `level_` settings.
     """
@@ -113,8 +115,8 @@ class GraftConfig(LevelConfig):
 
     @property
     def has_memory(self) -> bool:
-        """Nothing leaves an unlimited window, so there a memory would stay empty."""
-        return self.memory is not None and self.window is not None
+        """Whether a memory sits above the layers. Nothing leaves an unlimited window, so there it would stay empty."""
+        return self.memory == "gated_delta" and self.window is not None
 
     @property
     def state_count(self) -> int:

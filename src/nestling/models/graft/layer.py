@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nestling import ops
 from nestling.memory import State
 from nestling.models.graft.config import GraftConfig
+from nestling.models.graft.gating import GatePath
 from nestling.models.graft.window import Reach, WindowPass
 from nestling.models.levels import Tap
 
@@ -24,20 +25,30 @@ def layer_reach(layer: Any, config: GraftConfig) -> Reach:
 
 
 def run_layer(
-    layer: Any, config: GraftConfig, x: Tensor, state: State, window: WindowPass, taps: Mapping[str, Tap]
+    layer: Any,
+    config: GraftConfig,
+    path: GatePath | None,
+    x: Tensor,
+    state: State,
+    window: WindowPass,
+    taps: Mapping[str, Tap],
 ) -> tuple[Tensor, State]:
     """The families differ only in biases, and in Qwen3's norms on queries and keys."""
-    y, state = _attention(layer.self_attn, config, layer.input_layernorm(x), state, window)
+    y, state = _attention(layer.self_attn, config, path, layer.input_layernorm(x), state, window)
     x = x + y
     return x + _mlp(layer.mlp, config, layer.post_attention_layernorm(x), taps), state
 
 
-def _attention(module: Any, config: GraftConfig, x: Tensor, state: State, window: WindowPass) -> tuple[Tensor, State]:
+def _attention(
+    module: Any, config: GraftConfig, path: GatePath | None, x: Tensor, state: State, window: WindowPass
+) -> tuple[Tensor, State]:
     projections = (module.q_proj, module.k_proj, module.v_proj)
     q, k, v = (_project(matrix, config, x).unflatten(2, (-1, module.head_dim)) for matrix in projections)
     if hasattr(module, "q_norm"):
         q, k = module.q_norm(q), module.k_norm(k)
     y, state = window.attend(q, k, v, module.scaling, state)
+    if path:
+        y, state["matrix"] = path(x, (q, k, v), y, state["matrix"], window.count, config.backend)
     return _project(module.o_proj, config, y), state
 
 

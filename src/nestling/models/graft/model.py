@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from nestling.memory import State
 from nestling.models.graft import storage
 from nestling.models.graft.backbone import read_config
 from nestling.models.graft.config import GraftConfig
+from nestling.models.graft.gating import GATE_MEMORIES, GatePath
 from nestling.models.graft.layer import layer_reach, run_layer
 from nestling.models.graft.recall import RecallMemory
 from nestling.models.graft.window import Reach, WindowPass
@@ -34,14 +35,24 @@ class GraftForCausalLM(StreamingModel):
     config_class = GraftConfig
     supports_gradient_checkpointing = True
 
-    def __init__(self, config: GraftConfig, backbone: PreTrainedModel, memory: RecallMemory | None = None) -> None:
+    def __init__(
+        self,
+        config: GraftConfig,
+        backbone: PreTrainedModel,
+        memory: RecallMemory | None = None,
+        paths: nn.ModuleList | None = None,
+    ) -> None:
         super().__init__(config)
         self.post_init()  # Before there are any weights for it to initialise.
-        self.backbone, self.memory = backbone, memory
+        self.backbone, self.memory, self.paths = backbone, memory, paths
         self.reference_is_checked = True
         """False if the backbone came as an object, which may differ from the files that it names."""
         table = self.get_output_embeddings().weight
-        if config.memory and memory is None:
+        if config.memory in GATE_MEMORIES and paths is None:
+            heads, size = backbone.config.num_attention_heads, backbone.model.layers[0].self_attn.head_dim
+            made = (GatePath(str(config.memory), config.hidden_size, heads, size) for _ in backbone.model.layers)
+            self.paths = nn.ModuleList(made).to(table.device, working_dtype(table))
+        if config.memory == "gated_delta" and memory is None:
             self.memory = RecallMemory(config.hidden_size, config.memory_heads, config.memory_features)
             self.memory.to(table.device, working_dtype(table)).fit_tokens(table)
         if config.lora_rank and not hasattr(backbone, "peft_config"):
@@ -67,15 +78,19 @@ class GraftForCausalLM(StreamingModel):
         return self.config.window is not None
 
     def variant(self, /, **settings: Any) -> Self:
-        """The graft with other settings, such as `window=1024` or `memory=None`. It shares this one's weights."""
+        """The graft with other settings, such as `window=1024` or `memory=None`. It shares this one's weights.
+
+        A memory of another kind starts untrained.
+        """
         if not settings:
             return self
         config = self.config.changed(**settings)
-        trained = ("memory_heads", "memory_features") if self.memory and config.memory else ()
+        keeps_memory = config.memory == self.config.memory
+        trained = ("memory_heads", "memory_features") if self.memory and keeps_memory else ()
         for name in (*trained, *(["lora_rank"] if hasattr(self.backbone, "peft_config") and config.lora_rank else [])):
             if getattr(config, name) != getattr(self.config, name):
                 raise InputError(f"{name} is fixed at {getattr(self.config, name)} by the graft's weights")
-        other = type(self)(config, self.backbone, self.memory if config.memory else None)
+        other = type(self)(config, self.backbone, *((self.memory, self.paths) if keeps_memory else ()))
         other.frozen, other.reference_is_checked = self.frozen, self.reference_is_checked
         other.generation_config = copy.deepcopy(self.generation_config)
         return other
@@ -86,7 +101,7 @@ class GraftForCausalLM(StreamingModel):
         return {
             name: x
             for name, x in self.state_dict().items()
-            if name.startswith("memory.") or (lora and ".lora_" in name)
+            if name.startswith(("memory.", "paths.")) or (lora and ".lora_" in name)
         }
 
     def save_pretrained(self, save_directory: str | Path, **_: Any) -> None:
@@ -120,6 +135,8 @@ class GraftForCausalLM(StreamingModel):
         for layer in self.backbone.model.layers:
             shape = (self.backbone.config.num_key_value_heads, layer.self_attn.head_dim)
             states.append(layer_reach(layer, self.config).initial_state(batch, *shape, layer.mlp.up_proj.weight))
+        for state, path in zip(states, self.paths or (), strict=False):
+            state["matrix"] = cast(GatePath, path).initial_matrix(batch)
         if self.memory and self.config.window:
             states.append(self.memory.initial_state(batch, self.config.window))
         return states
@@ -168,7 +185,8 @@ class GraftForCausalLM(StreamingModel):
             if (reach := layer_reach(layer, self.config)) not in passes:
                 groups = layer.self_attn.num_key_value_groups
                 passes[reach] = WindowPass(reach, stack.rotary_emb, state["length"], count, x, groups)
-            x, state = self._call_layer(run_layer, index, taps, layer, self.config, x, state, passes[reach])
+            path = self.paths[index] if self.paths else None
+            x, state = self._call_layer(run_layer, index, taps, layer, self.config, path, x, state, passes[reach])
             new_states.append(state)
         if first + len(states) < self.config.state_count:
             return x, new_states

@@ -1,0 +1,256 @@
+"""`nestling federate`."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from nestling.cli.options import ConfigFile, Model, Window, graft_settings, parse_assignments, parse_list
+from nestling.cli.output import JsonFlag, print_json, print_tables, progress_bar, say
+from nestling.cli.process import prepare_process
+from nestling.errors import InputError
+
+if TYPE_CHECKING:
+    from nestling.federated import Federation, Privacy
+    from nestling.federated.site import SiteResult
+
+app = typer.Typer(help="Train one graft at several sites, whose text stays where it is.", rich_markup_mode=None)
+
+Out = Annotated[Path, Option(metavar="DIR", help="The folder for the graft and the report.")]
+Rounds = Annotated[int | None, Option(help="Rounds of averaging (2 by default).")]
+Steps = Annotated[int | None, Option(help="A site's steps in a round (one epoch by default).")]
+Rate = Annotated[float | None, Option(help="The peak learning rate of the memory.")]
+Method = Annotated[str | None, Option(help="fednl (the default), fedavg, fedprox, ffa_lora, fedssi or fedala.")]
+Share = Annotated[str | None, Option(help="all (the default), or gates: LoRA then stays at each site.")]
+Strategy = Annotated[str | None, Option(help="mean (the default), median, trimmed_mean, krum, multikrum or bulyan.")]
+Quorum = Annotated[int | None, Option(help="Good replies that a round needs (a majority by default).")]
+Timeout = Annotated[float | None, Option(help="Seconds for a site to answer (3,600 by default).")]
+Wait = Annotated[float | None, Option(help="Seconds to wait for the other side to connect (600 by default).")]
+Seed = Annotated[int | None, Option(help="Fixes new weights and the order of examples.")]
+Memory = Annotated[str | None, Option(help="gated_delta (the default), or the paper's mag, which suits --window none.")]
+Lora = Annotated[int | None, Option(metavar="RANK", min=0, help="LoRA's rank (8 by default), or 0 for none.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Any other setting, such as epochs=2 or graft.sinks=1."),
+]
+Resume = Annotated[bool, Option("--resume", help="Go on after the last finished round in --out.")]
+Alone = Annotated[bool, Option(help="Afterwards, train on the site's own files alone, to compare.")]
+Epsilon = Annotated[float | None, Option(help="Clip and noise the updates, for this epsilon over all rounds.")]
+Delta = Annotated[float | None, Option(help="The delta of --epsilon (1e-5 by default).")]
+Clip = Annotated[float | None, Option(help="The length that --epsilon clips an update to (1 by default).")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
+
+
+@app.command()
+def local(
+    model: Model,
+    client: Annotated[list[Path], Option(metavar="FILE", help="One site's text, rows or folder. Repeatable.")],
+    out: Out,
+    rounds: Rounds = None,
+    steps: Steps = None,
+    lr: Rate = None,
+    method: Method = None,
+    share: Share = None,
+    strategy: Strategy = None,
+    quorum: Quorum = None,
+    timeout: Timeout = None,
+    seed: Seed = None,
+    memory: Memory = None,
+    window: Window = None,
+    lora: Lora = None,
+    assignments: Settings = None,
+    config: ConfigFile = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    clip: Clip = None,
+    alone: Alone = True,
+    resume: Resume = False,
+    port: Annotated[int, Option(help="The SuperLink's port on loopback (any free one by default).")] = 0,
+    device: Device = "auto",
+    one_process: Annotated[bool, Option("--one-process", help="The same result on the CPU, with no network.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a whole federation on this machine: a SuperLink, and a SuperNode for each client."""
+    flags = {"rounds": rounds, "steps": steps, "lr": lr, "method": method, "share": share, "strategy": strategy}
+    flags |= {"quorum": quorum, "timeout": timeout, "seed": seed}
+    options = _options(config, assignments, memory, window, lora, flags)
+    from nestling import federated
+
+    options |= {"out": out, "privacy": _privacy(epsilon, delta, clip), "alone": alone, "resume": resume}
+    if one_process:
+        federation, results = federated.federate_directly(model, client, **options)
+    else:
+        federation, results = federated.federate_locally(model, client, port=port, device=device, **options)
+    _print_federation(federation, results, out, as_json)
+
+
+@app.command()
+def server(
+    model: Model,
+    site: Annotated[list[Path], Option(metavar="KEY.pub", help="A site's public key, which names it. Repeatable.")],
+    certificates: Annotated[Path, Option(metavar="DIR", help="The folder from `federate certificate`.")],
+    out: Out,
+    host: Annotated[str, Option(help="The address to listen at; 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 8470,
+    rounds: Rounds = None,
+    steps: Steps = None,
+    lr: Rate = None,
+    method: Method = None,
+    share: Share = None,
+    strategy: Strategy = None,
+    quorum: Quorum = None,
+    timeout: Timeout = None,
+    wait: Wait = None,
+    seed: Seed = None,
+    memory: Memory = None,
+    window: Window = None,
+    lora: Lora = None,
+    assignments: Settings = None,
+    config: ConfigFile = None,
+    resume: Resume = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Serve a federation of other machines, over TLS. Needs nginx."""
+    flags = {"rounds": rounds, "steps": steps, "lr": lr, "method": method, "share": share, "strategy": strategy}
+    flags |= {"quorum": quorum, "timeout": timeout, "wait": wait, "seed": seed}
+    options = _options(config, assignments, memory, window, lora, flags)
+    from nestling.federated import serve
+
+    federation = serve(model, site, certificates=certificates, out=out, host=host, port=port, resume=resume, **options)
+    _print_federation(federation, {}, out, as_json)
+
+
+@app.command()
+def client(
+    model: Annotated[str, Argument(help="This site's copy of the pretrained model, or any graft of it.")],
+    files: Annotated[list[Path], Argument(help="Text, or prompt-and-answer rows in JSON lines or CSV.")],
+    server: Annotated[str, Option(metavar="HOST:PORT")],
+    certificate: Annotated[Path, Option(metavar="FILE", help="The server's server.pem.")],
+    key: Annotated[Path, Option(metavar="FILE", help="This site's private key, from `federate key`.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for this site's graft, and its log of what it sent.")],
+    valid: Annotated[list[Path] | None, Option(metavar="FILE", help="Score on these, not on a tenth of FILES.")] = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    clip: Clip = None,
+    alone: Alone = True,
+    wait: Wait = None,
+    device: Device = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Take part in a federation. Run it again after any stop."""
+    _prepare()
+    from nestling.federated import join, page
+
+    options: dict[str, Any] = {"server": server, "certificate": certificate, "key": key, "out": out, "alone": alone}
+    options |= {"valid": valid or (), "privacy": _privacy(epsilon, delta, clip), "device": device}
+    result = join(model, files, **options, **{} if wait is None else {"wait": wait})
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_tables([page.site_table({"this site": result})])
+        say(f"The graft is in {out}, and sent.jsonl there lists all that was sent.")
+
+
+@app.command()
+def certificate(
+    host: Annotated[list[str], Option(help="A name or an address by which sites reach the server. Repeatable.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for server.pem and server.key.")],
+    days: Annotated[int, Option(help="How long it holds.")] = 365,
+) -> None:
+    """Make the server's certificate."""
+    from nestling.federated import make_certificate
+
+    say(f"Give {make_certificate(out, host, days)} to every site, and keep server.key to yourself.")
+
+
+@app.command()
+def key(out: Annotated[Path, Argument(metavar="FILE", help="The private key's file, named after the site.")]) -> None:
+    """Make a site's key."""
+    from nestling.federated import make_key
+
+    say(f"Give {make_key(out)} to the server, and keep {out} to yourself.")
+
+
+@app.command()
+def experiment(
+    name: Annotated[str, Argument(help="needles, mmlu, streaming or ablations.")],
+    model: Model,
+    files: Annotated[list[Path], Argument(help="Text for the training prompts; for mmlu, its folder of CSV files.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the results. Run again to resume.")],
+    test: Annotated[list[Path] | None, Option(metavar="FILE", help="Other text, for the tests.")] = None,
+    arms: Annotated[str | None, Option(help="What to compare: start,fednl,fedavg,central,alone,mag,...")] = None,
+    paper: Annotated[bool, Option("--paper", help="The paper's numbers of examples and lengths.")] = False,
+    size: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Such as rows=20 or tests.1024=5.")] = None,
+    rounds: Rounds = None,
+    lr: Rate = None,
+    seed: Seed = None,
+    window: Window = None,
+    assignments: Settings = None,
+    config: ConfigFile = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run one of FedNL's experiments, with its baselines, in one process."""
+    options = _options(config, assignments, None, window, None, {"rounds": rounds, "lr": lr, "seed": seed})
+    from nestling.federated.experiments import findings, run_experiment
+
+    options |= {"out": out, "arms": arms and parse_list(arms), "paper": paper, "sizes": parse_assignments(size)}
+    with progress_bar() as update:
+        results = run_experiment(name.lower(), model, files, test or (), progress=update, **options)
+    findings.write_report(page := out / f"{results.experiment}.html", results)
+    if as_json:
+        print_json(asdict(results))
+    else:
+        print_tables(findings.tables(results))
+        say(f"The report is {page}.")
+
+
+def _prepare() -> None:
+    prepare_process()
+    logging.getLogger("nestling.federated").setLevel(logging.INFO)
+
+
+def _options(
+    config: Path | None,
+    assignments: list[str] | None,
+    memory: str | None,
+    window: str | None,
+    lora: int | None,
+    flags: dict[str, Any],
+) -> dict[str, Any]:
+    """The plan's settings, and the graft's under "graft"."""
+    _prepare()
+    from nestling.federated import Plan
+    from nestling.training.config_file import merged, plain_keys, read_config_file
+
+    plan = merged(read_config_file(config) if config else {}, plain_keys(parse_assignments(assignments) or {}))
+    if not isinstance(graft := plan.pop("graft", {}), dict):
+        raise InputError("graft must be a table of settings, as in --set graft.sinks=1")
+    graft |= graft_settings(window, None, None, None) | ({} if lora is None else {"lora_rank": lora or None})
+    graft |= {} if memory is None else {"memory": None if memory.lower() == "none" else memory.lower()}
+    plan |= {name: value for name, value in flags.items() if value is not None}
+    Plan.of(**plan)
+    return plan | {"graft": graft}
+
+
+def _privacy(epsilon: float | None, delta: float | None, clip: float | None) -> "Privacy | None":
+    from nestling.federated import Privacy
+
+    given = {name: value for name, value in (("delta", delta), ("clip", clip)) if value is not None}
+    if epsilon is None and given:
+        raise InputError(f"--{min(given)} needs --epsilon")
+    return None if epsilon is None else Privacy(epsilon, **given)
+
+
+def _print_federation(federation: "Federation", results: "dict[str, SiteResult]", out: Path, as_json: bool) -> None:
+    from nestling.federated import page
+
+    if as_json:
+        totals = {"bytes_sent": federation.bytes_sent, "bytes_received": federation.bytes_received}
+        print_json(asdict(federation) | totals | {"sites": {name: asdict(one) for name, one in results.items()}})
+        return
+    print_tables([*page.tables(federation), *([page.site_table(results)] if results else [])])
+    own = ", and each site has its own, with its LoRA" if federation.terms.plan.share == "gates" else ""
+    say(f"The graft and report.html are in {out}{own}.")

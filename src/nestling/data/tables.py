@@ -1,0 +1,75 @@
+"""The one reader of users' tables: CSV as spreadsheets save it, or JSON lines."""
+
+import csv
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nestling.data.text import JSON_LINES_SUFFIXES, open_text, read_records
+from nestling.errors import InputError
+
+CSV_SUFFIXES = (".csv", ".tsv")
+Columns = Mapping[str, Sequence[str]]
+"""Each wanted column, with the names that it may go by."""
+
+_SEPARATORS = ",;\t|"
+_LINES_ABOVE_HEADER = 20
+_LONGEST_CELL = 1 << 24
+
+
+def read_table(path: Path, columns: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The `columns` of each row that is not empty, after the words that say where it stands."""
+    if path.suffix.lower() in JSON_LINES_SUFFIXES:
+        for place, record in read_records(path):
+            cells = list(record.values())
+            yield place, {name: cells[index] for name, index in _find(list(record), columns, place).items()}
+        return
+    separator, above = _find_header(path, columns)
+    rows = read_cells(path, separator, above)
+    place, header = next(rows)
+    indices, width = _find(header, columns, place), max(index for index, cell in enumerate(header) if cell.strip()) + 1
+    for place, cells in rows:
+        if len(cells) <= max(indices.values()) or any(cell.strip() for cell in cells[width:]):
+            raise InputError(f"{place} has {len(cells)} cells under a header of {width}; quote any with {separator!r}")
+        yield place, {name: cells[index] for name, index in indices.items()}
+
+
+def read_cells(path: Path, separator: str = ",", skipped: int = 0) -> Iterator[tuple[str, list[str]]]:
+    """The rows of a CSV file that are not empty, from the line after the first `skipped`."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    with open_text(path) as file:
+        rows = csv.reader(islice(file, skipped, None), delimiter=separator, strict=True)
+        try:
+            for cells in rows:
+                if any(cell.strip() for cell in cells):
+                    yield f"{path}, line {skipped + rows.line_num}", cells
+        except csv.Error as error:
+            raise InputError(f"{path}, line {skipped + rows.line_num} is not CSV: {error}") from None
+
+
+def has_columns(names: Sequence[str], columns: Columns) -> bool:
+    """Whether each of `columns` is among `names`."""
+    return all(_matches(names, spellings) for spellings in columns.values())
+
+
+def _find_header(path: Path, columns: Columns) -> tuple[str, int]:
+    """The separator, and the number of lines above the header."""
+    with open_text(path) as file:
+        for number, line in enumerate(islice(file, _LINES_ABOVE_HEADER)):
+            for separator in _SEPARATORS:
+                if has_columns([cell.strip().strip('"') for cell in line.split(separator)], columns):
+                    return separator, number
+    raise InputError(f"{path} has no header with the columns {' and '.join(columns)}")
+
+
+def _find(names: Sequence[str], columns: Columns, place: str) -> dict[str, int]:
+    found = {name: _matches(names, spellings) for name, spellings in columns.items()}
+    for name, indices in found.items():
+        if len(indices) != 1:
+            raise InputError(f"{place} needs one column called {' or '.join(columns[name])}; it has {list(names)[:8]}")
+    return {name: indices[0] for name, indices in found.items()}
+
+
+def _matches(names: Sequence[str], spellings: Sequence[str]) -> list[int]:
+    return [index for index, name in enumerate(names) if name.strip().strip('"').lower() in spellings]

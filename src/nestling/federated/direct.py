@@ -1,0 +1,109 @@
+"""A federation in one process, for sweeps: the same two apps, with calls in place of the network."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Message, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from nestling.errors import InputError
+from nestling.federated.client_app import SiteApp
+from nestling.federated.learner import Passes
+from nestling.federated.page import write_report
+from nestling.federated.privacy import Privacy
+from nestling.federated.record import Federation, ServerFolder
+from nestling.federated.server_app import server_app
+from nestling.federated.site import Site, SiteResult
+from nestling.training.folder import Paths, listed
+
+Clients = Mapping[str, Paths] | Sequence[str | os.PathLike[str]]
+"""Each site's files by its name, or one file or folder for each site."""
+
+MOST_SITES = 1000
+_FIRST_NODE = 2  # Flower's server is node 1.
+
+
+class DirectGrid:
+    """As much of Flower's `Grid` as the server uses. A message is answered as it is pushed."""
+
+    def __init__(self, apps: Mapping[int, SiteApp]) -> None:
+        self.apps, self._replies = apps, dict[str, Message]()
+        TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+
+    def get_node_ids(self) -> list[int]:
+        return list(self.apps)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        names = []
+        for message in messages:
+            names.append(name := message.object_id)
+            message.metadata.__dict__["_message_id"] = name  # as Flower's own grids do
+            node = message.metadata.dst_node_id
+            self._replies[name] = self.apps[node].app(message, Context(1, node, {}, RecordDict(), {}))
+        return names
+
+    def pull_messages(self, names: Iterable[str]) -> list[Message]:
+        return [self._replies.pop(name) for name in names if name in self._replies]
+
+
+def site_names(clients: Clients) -> dict[str, list[str]]:
+    """Each site's files by its name, which is also that of its folder."""
+    if not 1 <= len(clients) <= MOST_SITES:
+        raise InputError(f"a federation has from 1 to {MOST_SITES:,} sites, not {len(clients):,}")
+    if isinstance(clients, Mapping):
+        for name in clients:
+            if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+                raise InputError(f"a site's name is up to 64 letters, digits, dots and dashes, unlike {name!r}")
+        return {name: listed(files) for name, files in clients.items()}
+    names = [re.sub(r"^\W+|[^\w.-]+", "_", Path(path).absolute().stem)[:56] or "site" for path in clients]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return {name: listed(path) for name, path in zip(names, clients, strict=True)}
+
+
+def open_sites(
+    folder: ServerFolder,
+    clients: Mapping[str, list[str]],
+    valid: Mapping[str, Paths] | None = None,
+    privacy: Privacy | None = None,
+    passes: Passes | None = None,
+) -> dict[str, Site]:
+    """Sites that keep their work inside the server's folder, and share its backbone."""
+    folder.federation.terms.plan.replies_needed(len(clients))
+    passes = {} if passes is None else passes
+    return {
+        name: Site(
+            folder.model, files, folder.path / "sites" / name, listed((valid or {}).get(name, ())), privacy, passes
+        )
+        for name, files in clients.items()
+    }
+
+
+def run_directly(folder: ServerFolder, sites: Mapping[str, Site]) -> None:
+    """Run what is left of a federation among these sites."""
+    names = dict(enumerate(sites, _FIRST_NODE))
+    grid = DirectGrid({node: SiteApp(sites[name]) for node, name in names.items()})
+    server_app(folder, names)(grid, Context(1, 1, {}, RecordDict(), {}))
+
+
+def federate_directly(
+    model: str | os.PathLike[str],
+    clients: Clients,
+    *,
+    out: str | os.PathLike[str],
+    graft: Mapping[str, Any] | None = None,
+    privacy: Privacy | None = None,
+    alone: bool = True,
+    resume: bool = False,
+    **plan: Any,
+) -> tuple[Federation, dict[str, SiteResult]]:
+    """As `federate_locally`, with the same result, but with no processes and no network."""
+    named = site_names(clients)
+    with ServerFolder.opened(model, Path(out), resume, graft or {}, **plan) as folder:
+        run_directly(folder, sites := open_sites(folder, named, privacy=privacy))
+        results = {name: site.conclude(alone) for name, site in sites.items() if site.final}
+        write_report(folder.path / "report.html", folder.federation, results)
+        return folder.federation, results

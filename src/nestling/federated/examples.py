@@ -1,0 +1,102 @@
+"""A site's files as examples: pieces of text, or prompts whose answers are scored."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from nestling.data import encode, encode_pieces, find_files, read_documents, start_token_id
+from nestling.data.tables import CSV_SUFFIXES, has_columns, read_table
+from nestling.data.text import JSON_LINES_SUFFIXES, read_records
+from nestling.errors import InputError
+from nestling.federated.plan import LONGEST_EXAMPLE
+
+COLUMNS = {"prompt": ("prompt", "input", "question"), "answer": ("answer", "completion")}
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 100
+_CHARACTERS_PER_TOKEN = 64  # far more than any text has
+
+
+class Example(NamedTuple):
+    """Tokens `ids` [T] from the start token on, and which of them are `scored` [T]."""
+
+    ids: np.ndarray
+    scored: np.ndarray
+
+
+class Examples(NamedTuple):
+    train: list[Example]
+    valid: list[Example]
+
+
+def read_examples(
+    paths: Sequence[str], valid: Sequence[str], tokenizer: PreTrainedTokenizerBase, length: int
+) -> Examples:
+    """Text is cut into pieces of at most `length` tokens. Without `valid` files, a tenth is held out."""
+    train, held = (
+        [one for file in find_files(some) for one in _read(file, tokenizer, length)] for some in (paths, valid)
+    )
+    if held:
+        return Examples(train, held)
+    if len(train) < 2:
+        raise InputError(f"{', '.join(paths)} has too little to train on and to hold out: that takes two examples")
+    count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(train))))
+    chosen = {len(train) * (number + 1) // count - 1 for number in range(count)}
+    return Examples([x for at, x in enumerate(train) if at not in chosen], [train[at] for at in sorted(chosen)])
+
+
+def _read(file: Path, tokenizer: PreTrainedTokenizerBase, length: int) -> list[Example]:
+    if not _is_table(file):
+        documents = read_documents(file)
+        return [
+            piece for document in documents for piece in _cut(encode_pieces(tokenizer, document), tokenizer, length)
+        ]
+    rows = [_spell(place, row, tokenizer) for place, row in read_table(file, COLUMNS)]
+    if not rows:
+        raise InputError(f"{file} has no rows under its header")
+    return rows
+
+
+def _is_table(file: Path) -> bool:
+    if file.suffix.lower() in JSON_LINES_SUFFIXES:
+        return not has_columns(list(next(read_records(file))[1]), {"text": ("text",)})
+    return file.suffix.lower() in CSV_SUFFIXES
+
+
+def _cut(pieces: Iterator[list[int]], tokenizer: PreTrainedTokenizerBase, length: int) -> Iterator[Example]:
+    ids = np.fromiter(chain.from_iterable(pieces), np.int32)
+    for piece in np.array_split(ids, -(-len(ids) // length)) if len(ids) else ():
+        yield Example(np.insert(piece, 0, start_token_id(tokenizer)), np.arange(len(piece) + 1) > 0)
+
+
+def _spell(place: str, row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Example:
+    """Lists of prompts and answers are turns of one example."""
+    prompts, answers = (cell if isinstance(cell := row[name], list) else [cell] for name in COLUMNS)
+    if len(prompts) != len(answers) or not answers:
+        raise InputError(f"{place} needs as many answers as prompts, not {len(answers)} and {len(prompts)}")
+    ids, scored = [start_token_id(tokenizer)], [False]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        prompt, answer = _text(place, "prompt", prompt), _text(place, "answer", answer)
+        if not answer.strip():
+            raise InputError(f"{place} has no answer")
+        if len(prompt) + len(answer) > LONGEST_EXAMPLE * _CHARACTERS_PER_TOKEN:
+            raise InputError(f"{place} is longer than {LONGEST_EXAMPLE:,} tokens")
+        prompt = prompt.rstrip(" ")
+        spaced = answer if prompt[-1:] in ("", "\n") else " " + answer.lstrip(" ")  # A token holds its leading space.
+        for tokens, counts in ((encode(tokenizer, prompt), False), (encode(tokenizer, spaced), True)):
+            ids += tokens
+            scored += [counts] * len(tokens)
+        if len(ids) > LONGEST_EXAMPLE:
+            raise InputError(f"{place} is longer than {LONGEST_EXAMPLE:,} tokens")
+    return Example(np.array(ids, np.int32), np.array(scored))
+
+
+def _text(place: str, name: str, cell: Any) -> str:
+    if type(cell) not in (str, int, float):
+        raise InputError(f"{place}: the {name} must be text or a number, not {type(cell).__name__}")
+    try:
+        return str(cell).encode().decode()
+    except UnicodeEncodeError:
+        raise InputError(f"{place}: the {name} holds half of a surrogate pair") from None

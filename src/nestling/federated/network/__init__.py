@@ -1,0 +1,1 @@
+"""The federation between processes and machines, on Flower's SuperLink and SuperNodes."""

@@ -1,0 +1,93 @@
+"""Starting the programs that a federation needs, so that none outlives its parent."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from nestling.errors import InputError, RunFailed
+from nestling.federated.network import tether
+
+LOOPBACK = "127.0.0.1"
+START_SECONDS = 300
+_POLL_SECONDS = 0.1
+
+
+class Child:
+    """A program whose output goes to `log`. It has its own session, so Ctrl-C stops it only through us."""
+
+    def __init__(
+        self, name: str, command: Sequence[object], log: Path, environment: Mapping[str, str] | None = None
+    ) -> None:
+        self.name, self.log = name, log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self._log_start = output.tell()
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", tether.__file__, *map(str, command)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=os.environ | dict(environment or {}),
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.ask_to_stop()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(2 * tether.GRACE_SECONDS)
+
+    def ask_to_stop(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
+    def output(self) -> str:
+        """What it has printed."""
+        return self.log.read_bytes()[self._log_start :].decode(errors="replace")
+
+    def wait_until(self, is_ready: Callable[[], Any], seconds: float = START_SECONDS) -> Any:
+        """The first true result of `is_ready`. Raises `RunFailed` if the program ends first, or the time is up."""
+        deadline = time.monotonic() + seconds
+        while not (result := is_ready()):
+            if not self.is_running or time.monotonic() > deadline:
+                fault = f"was not ready within {seconds:g} seconds" if self.is_running else "stopped"
+                raise RunFailed(f"{self.name} {fault}; see {self.log}")
+            time.sleep(_POLL_SECONDS)
+        return result
+
+
+def flower(program: str, log: Path, home: Path, *arguments: object) -> Child:
+    """Flower's "superlink" or "supernode", from this Python's own installation. It starts no app by itself."""
+    code = f"from flwr.{program}.cli import flower_{program} as main; main()"
+    common = ("--isolation", "process", "--superexec-auth-secret-file", home / "secret", "--host", LOOPBACK)
+    environment = {"FLWR_HOME": str(home), "FLWR_LOG_LEVEL": "INFO"}
+    return Child(f"Flower's {program}", [sys.executable, "-P", "-c", code, *common, *arguments], log, environment)
+
+
+def claim_port(host: str = LOOPBACK, port: int = 0) -> int:
+    """Check that a port is free, or find one."""
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        with socket.create_server((host, port), family=family) as probe:
+            return probe.getsockname()[1]
+    except (OSError, OverflowError) as error:
+        reason = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        raise InputError(f"cannot listen on port {port} of {host}: {reason}") from None
+
+
+def is_listening(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((host, port), timeout=1):
+        return True
+    return False

@@ -1,0 +1,161 @@
+"""A site's side: a SuperNode that is started again whenever the server has gone, and the ClientApp."""
+
+import logging
+import os
+import socket
+import ssl
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+from flwr.supercore.constant import TaskType
+from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message
+
+from nestling.errors import InputError, RunFailed
+from nestling.federated.client_app import SiteApp
+from nestling.federated.network.children import Child, claim_port, flower
+from nestling.federated.network.credentials import read_key, trusting
+from nestling.federated.network.server import PORT
+from nestling.federated.network.tasks import Runtime, bundle, private_home
+from nestling.federated.privacy import Privacy
+from nestling.federated.site import Site, SiteResult
+from nestling.federated.weights import open_graft
+from nestling.training.folder import Paths, RunFolder, listed
+from nestling.training.hardware import choose_device
+
+STALE_SECONDS = 75  # Flower takes a killed node for online for a minute, and refuses its key until then.
+_SEND_SECONDS = 120
+_POLL_SECONDS = 0.1
+_KINDS = (TaskType.CLIENT_APP, TaskType.AGENT_APP)  # The second only comes with another bundle, and must be refused.
+_CONNECTED, _SENT, _REFUSED = "SuperNode ID", "Sent successfully", "Failed to initialize the connection"
+
+logger = logging.getLogger(__name__)
+
+
+def join(
+    model: str | os.PathLike[str],
+    files: Paths,
+    *,
+    server: str,
+    certificate: str | os.PathLike[str],
+    key: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    valid: Paths = (),
+    privacy: Privacy | None = None,
+    alone: bool = True,
+    wait: float = 600.0,
+    device: str = "auto",
+) -> SiteResult:
+    """Train on `files` in the federation at `server`, which is HOST:PORT, and save the site's graft in `out`.
+
+    `model` is this site's own copy of the backbone, or any graft of it. `wait` is for a server that is away.
+    """
+    if not 0 < wait <= 1e7:
+        raise InputError(f"--wait must be a number of seconds above 0, not {wait}")
+    read_key(Path(key), private=True)
+    contact = Contact(_address(server), Path(certificate).absolute(), Path(key).absolute(), wait)
+    trusting(contact.certificate)
+    with RunFolder(Path(out)).claimed():
+        site = Site(open_graft(model).to(choose_device(device)), listed(files), Path(out), listed(valid), privacy)
+        contact.serve(SiteApp(site))
+        return site.conclude(alone)
+
+
+@dataclass
+class Contact:
+    """How to reach the server."""
+
+    address: tuple[str, int]
+    certificate: Path
+    key: Path
+    wait: float
+
+    def __str__(self) -> str:
+        host, port = self.address
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def serve(self, app: SiteApp) -> None:
+        """Answer until the federation has finished."""
+        log = app.site.path / "logs" / "supernode.log"
+        last_contact, refusals_end = time.monotonic(), None
+        may_be_stale = log.exists()
+        while not app.site.final:
+            self._wait_for_server(last_contact + self.wait)
+            with private_home() as home, self._start_node(port := claim_port(), home, log) as node:
+                with closing(Runtime(port, home)) as runtime, suppress(httpx.HTTPError):
+                    self._answer(app, node, runtime)
+                output = node.output()
+            if _CONNECTED in output:
+                last_contact, refusals_end, may_be_stale = time.monotonic(), None, True
+            elif _REFUSED in output and "[code" in output:
+                refusals_end = refusals_end or time.monotonic() + STALE_SECONDS * may_be_stale
+                if time.monotonic() >= refusals_end:
+                    raise InputError(f"{self} refused the key {self.key}: it is not registered there, or is in use")
+            elif time.monotonic() > last_contact + self.wait:
+                raise RunFailed(f"could not connect to {self}; see {log}, and check this machine's clock")
+
+    def _start_node(self, port: int, home: Path, log: Path) -> Child:
+        link = ("--superlink", self, "--root-certificates", self.certificate, "--auth-supernode-private-key", self.key)
+        return flower("supernode", log, home, "--port", port, "--max-wait-time", 10, *link)
+
+    def _answer(self, app: SiteApp, node: Child, runtime: Runtime) -> None:
+        """Until the federation has finished or the node has stopped."""
+        replies, last_task = 0, time.monotonic()
+        while node.is_running and not app.site.final:
+            if not (token := runtime.acquire(_KINDS)):
+                limit = self.wait + (app.site.terms.plan.timeout + app.site.terms.plan.wait if app.site.terms else 0)
+                if time.monotonic() > last_task + limit:
+                    raise RunFailed(f"{self} has sent nothing for {limit:g} seconds")
+                time.sleep(_POLL_SECONDS)
+                continue
+            with runtime.working(token) as client:
+                message, context, _, fab = pull_task_input(client)
+                if fab.content != bundle():
+                    app.refusal = InputError(f"{self} sent an app that is not this Nestling's; it was not run")
+                    reply = app.refuse(message, "it runs only its own installed Nestling app")
+                else:
+                    reply = app.app(message, context)
+                push_message(client, reply, context)
+            replies, last_task = replies + 1, time.monotonic()
+            if app.refusal or app.site.final:
+                _wait_until_sent(node, replies)
+            if app.refusal:
+                raise app.refusal
+
+    def _wait_for_server(self, deadline: float) -> None:
+        """Flower would only report a wrong certificate as a failure to connect."""
+        context, has_said = trusting(self.certificate), False
+        while True:
+            try:
+                with (
+                    socket.create_connection(self.address, 10) as raw,
+                    context.wrap_socket(raw, server_hostname=self.address[0]),
+                ):
+                    return
+            except ssl.SSLCertVerificationError as error:
+                raise InputError(
+                    f"{self} did not pass the certificate {self.certificate}: {error.verify_message}"
+                ) from None
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise RunFailed(f"no server answered at {self} within {self.wait:g} seconds: {error}") from None
+                if not has_said:
+                    logger.info("waiting for the server at %s", self)
+                has_said = True
+                time.sleep(1)
+
+
+def _wait_until_sent(node: Child, replies: int) -> None:
+    with suppress(RunFailed):
+        node.wait_until(lambda: node.output().count(_SENT) >= replies, _SEND_SECONDS)
+
+
+def _address(server: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{server.strip()}")
+        if parts.hostname and not parts.path and parts.username is None:
+            return parts.hostname, parts.port or PORT
+    raise InputError(f"--server must be HOST or HOST:PORT, not {server!r}")

@@ -1,0 +1,73 @@
+"""What the server decides for a federation, and tells every site."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from nestling.errors import InputError
+from nestling.training.config_file import check_keys, check_types
+from nestling.training.settings import check_choice, flag
+
+METHODS = ("fednl", "fedavg", "fedprox", "ffa_lora", "fedssi", "fedala")
+STRATEGIES = ("mean", "median", "trimmed_mean", "krum", "multikrum", "bulyan")
+LONGEST_EXAMPLE = 1 << 15
+OF_THE_SERVER = ("rounds", "quorum", "timeout", "wait", "max_examples")
+"""These may change when a run is resumed."""
+
+_RANGES = {
+    **dict.fromkeys(("rounds", "epochs", "batch_size", "quorum"), (1, 10_000)),
+    **dict.fromkeys(("lr", "lora_lr"), (1e-9, 10)),
+    **dict.fromkeys(("prompt_weight", "penalty", "faulty"), (0, 1000)),
+    **dict.fromkeys(("timeout", "wait"), (1, 12 * 3600)),  # Flower's messages expire after 12 hours.
+    **{"steps": (1, 10**7), "length": (2, LONGEST_EXAMPLE), "seed": (0, 2**32 - 1), "max_examples": (1, 10**12)},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """docs/federating.md describes each setting."""
+
+    rounds: int = 2
+    method: str = "fednl"
+    share: str = "all"
+    steps: int | None = None
+    epochs: int = 1
+    batch_size: int = 1
+    length: int | None = None
+    lr: float = 3e-3
+    lora_lr: float = 3e-4
+    prompt_weight: float = 0.0
+    penalty: float = 0.01
+    seed: int = 0
+    strategy: str = "mean"
+    faulty: int = 1
+    quorum: int | None = None
+    timeout: float = 3600.0
+    wait: float = 600.0
+    max_examples: int = 1_000_000
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise InputError(f"{flag(name)} must be between {low:,} and {high:,}, not {value}")
+        for name, choices in (("method", METHODS), ("share", ("all", "gates")), ("strategy", STRATEGIES)):
+            check_choice(name, getattr(self, name), choices)
+        if self.share == "gates" and self.method != "fednl":
+            raise InputError(f"--share gates cannot go with --method {self.method}, which has no gates")
+
+    @classmethod
+    def of(cls, **settings: Any) -> "Plan":
+        """A plan from settings by name, of which None means the default."""
+        check_keys(settings, [one.name for one in fields(cls)], "a federation")
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def replies_needed(self, sites: int) -> int:
+        """The quorum among so many sites: by default a majority, or what the strategy needs."""
+        spare = {"trimmed_mean": (2, 1), "krum": (2, 3), "multikrum": (2, 3), "bulyan": (4, 3)}
+        for_each, more = spare.get(self.strategy, (0, 1))
+        least = for_each * self.faulty + more
+        if least > (self.quorum or sites):
+            raise InputError(f"--strategy {self.strategy} with --faulty {self.faulty} needs a quorum of {least} sites")
+        if (self.quorum or 0) > sites:
+            raise InputError(f"--quorum {self.quorum} is more than the {sites} sites")
+        return self.quorum or max(least, sites // 2 + 1)

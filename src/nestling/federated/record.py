@@ -1,0 +1,134 @@
+"""The server's folder: the terms, what each round brought, and the last good weights."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nestling.errors import InputError
+from nestling.federated.messages import Terms
+from nestling.federated.plan import OF_THE_SERVER, Plan
+from nestling.federated.weights import Layout, Weights, assign, copy_of, load_tensors, save_tensors, starting_graft
+from nestling.files import write_json
+from nestling.models import GraftForCausalLM, load_model_tokenizer
+from nestling.training.folder import RunFolder
+from nestling.training.settings import flag
+
+VERSION = 1
+
+
+@dataclass
+class Exchange:
+    """One message to a site and its reply. `dropped` says why the reply did not count."""
+
+    site: str
+    message: str
+    round: int
+    bytes_down: int
+    bytes_up: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    dropped: str | None = None
+
+
+@dataclass
+class Federation:
+    """A run so far. `rounds` have been finished."""
+
+    terms: Terms
+    shared_parameters: int
+    rounds: int = 0
+    exchanges: list[Exchange] = field(default_factory=list)
+
+    @property
+    def bytes_sent(self) -> int:
+        """By all sites, to the server."""
+        return sum(exchange.bytes_up for exchange in self.exchanges)
+
+    @property
+    def bytes_received(self) -> int:
+        """By all sites, from the server."""
+        return sum(exchange.bytes_down for exchange in self.exchanges)
+
+
+class ServerFolder:
+    """A federation on disk. A round's weights are written before the record that names them."""
+
+    def __init__(self, path: Path, model: GraftForCausalLM, federation: Federation) -> None:
+        self.path, self.model, self.federation = path, model, federation
+        self.folder, self.layout = RunFolder(path), Layout(model, federation.terms.plan)
+
+    @classmethod
+    @contextmanager
+    def opened(
+        cls, source: str | os.PathLike[str], path: Path, resume: bool, graft: Mapping[str, Any], **settings: Any
+    ) -> Iterator["ServerFolder"]:
+        """A new federation from the model `source`, or the one in `path`. Settings that are None keep their value."""
+        given, folder = {name: value for name, value in settings.items() if value is not None}, RunFolder(path)
+        with folder.claimed():
+            if not (path / "federation.json").exists():
+                folder.check_unused()
+                model = starting_graft(source, plan := Plan.of(**given), graft)
+                terms = Terms(uuid.uuid4().hex, model.config.base_fingerprint, model.config.settings(), plan)
+                opened = cls(path, model, Federation(terms, len(Layout(model, plan).flatten(copy_of(model)))))
+            elif resume:
+                federation = _resumed(path / "federation.json", given, graft)
+                model = starting_graft(source, federation.terms.plan, federation.terms.graft)
+                if model.config.base_fingerprint != federation.terms.base:
+                    raise InputError(f"the federation in {path} has another base model than {source}")
+                assign(model, load_tensors(folder.work / "start.safetensors"))
+                opened = cls(path, model, federation)
+            else:
+                raise InputError(f"--out {path} already holds a federation; add --resume, or choose another folder")
+            opened.start = copy_of(model)
+            yield opened
+
+    start: Weights
+
+    def latest(self) -> np.ndarray:
+        """The shared weights after the last finished round."""
+        if not self.federation.rounds:
+            return self.layout.flatten(self.start)
+        return self.layout.flatten(load_tensors(self._weights_of(self.federation.rounds)))
+
+    def commit(self, vector: np.ndarray | None = None) -> None:
+        """Save the record; with a `vector`, as that of one more finished round."""
+        if not (self.path / "federation.json").exists():
+            save_tensors(self.folder.work / "start.safetensors", self.start)
+        if vector is not None:
+            save_tensors(self._weights_of(self.federation.rounds + 1), self.layout.unflatten(vector))
+            self.federation.rounds += 1
+        write_json(self.path / "federation.json", {"version": VERSION, **asdict(self.federation)})
+        self._weights_of(self.federation.rounds - 1).unlink(missing_ok=True)
+
+    def publish(self) -> None:
+        """Make the folder an ordinary graft, with the last good weights."""
+        assign(self.model, self.start | self.layout.unflatten(self.latest()))
+        self.folder.publish(self.model, load_model_tokenizer(self.model))
+
+    def _weights_of(self, round_: int) -> Path:
+        return self.folder.work / f"round-{round_}.safetensors"
+
+
+def _resumed(path: Path, given: dict[str, Any], graft: Mapping[str, Any]) -> Federation:
+    try:
+        saved = json.loads(path.read_bytes())
+        if (version := saved.pop("version")) == VERSION:
+            terms, exchanges = Terms.from_json(json.dumps(saved["terms"])), [Exchange(**x) for x in saved["exchanges"]]
+            federation = Federation(**saved | {"terms": terms, "exchanges": exchanges})
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged") from None
+    if version != VERSION:
+        raise InputError(f"{path} has version {version}; this Nestling reads {VERSION}")
+    plan, before = Plan.of(**asdict(terms.plan) | given), asdict(terms.plan) | terms.graft
+    for name, value in json.loads(json.dumps(given | dict(graft))).items():
+        if name not in OF_THE_SERVER and value != before.get(name):
+            raise InputError(f"{flag(name)} was {before.get(name)} in this federation, and cannot change to {value}")
+    if plan.rounds < federation.rounds:
+        raise InputError(f"--rounds {plan.rounds} is fewer than the {federation.rounds} that are finished")
+    return replace(federation, terms=replace(terms, plan=plan))
