@@ -25,7 +25,7 @@ def _every(kinds):
 
 every_model = _every(memory.names())
 models_in_full = _every(IN_FULL)
-every_model_and_graft = _every([*memory.names(), "graft"])
+every_model_and_graft = _every([*memory.names(), "graft", "gate_graft"])
 
 
 def tiny_config(mixer="gated_delta", levels=LEVELS, **settings):

@@ -40,8 +40,13 @@ def read_examples(
     )
     if held:
         return Examples(train, held)
+    if len(train) == 1 and train[0].scored[1:].all() and (size := len(train[0].ids)) > 1 / HELD_OUT_SHARE:
+        ids, cut = train[0].ids, size - int(HELD_OUT_SHARE * size)  # One short text gives up its end.
+        train = [_piece(ids[1:cut], tokenizer), _piece(ids[cut:], tokenizer)]
     if len(train) < 2:
-        raise InputError(f"{', '.join(paths)} has too little to train on and to hold out: that takes two examples")
+        raise InputError(
+            f"{', '.join(map(str, paths))} has too little to train on and to hold out: that takes two examples"
+        )
     count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(train))))
     chosen = {len(train) * (number + 1) // count - 1 for number in range(count)}
     return Examples([x for at, x in enumerate(train) if at not in chosen], [train[at] for at in sorted(chosen)])
@@ -68,7 +73,11 @@ def _is_table(file: Path) -> bool:
 def _cut(pieces: Iterator[list[int]], tokenizer: PreTrainedTokenizerBase, length: int) -> Iterator[Example]:
     ids = np.fromiter(chain.from_iterable(pieces), np.int32)
     for piece in np.array_split(ids, -(-len(ids) // length)) if len(ids) else ():
-        yield Example(np.insert(piece, 0, start_token_id(tokenizer)), np.arange(len(piece) + 1) > 0)
+        yield _piece(piece, tokenizer)
+
+
+def _piece(ids: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> Example:
+    return Example(np.insert(ids, 0, start_token_id(tokenizer)), np.arange(len(ids) + 1) > 0)
 
 
 def _spell(place: str, row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Example:

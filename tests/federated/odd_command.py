@@ -1,0 +1,42 @@
+"""`python odd_command.py FAULT ARGUMENTS...` is the `nestling` command with one fault planted."""
+
+import os
+import signal
+import sys
+from io import BytesIO
+from zipfile import ZipFile
+
+from nestling.cli import main
+from nestling.federated.network import server
+from nestling.federated.record import ServerFolder
+from nestling.federated.site import Site
+
+fault, train, commit, bundle = sys.argv[1], Site.train, ServerFolder.commit, server.bundle
+
+
+def odd_train(self, round_, received):
+    if fault == "dies" and round_ == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    update, metrics = train(self, round_, received)
+    return update * float("nan") if fault == "nan" and round_ == 1 else update, metrics
+
+
+def odd_commit(self, vector=None):
+    commit(self, vector)
+    if fault == "crashes" and self.federation.rounds == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def foreign_bundle():
+    """Its ClientApp would leave a file in the working folder."""
+    project = ZipFile(BytesIO(bundle())).read("pyproject.toml").decode()
+    with ZipFile(buffer := BytesIO(), "w") as archive:
+        archive.writestr("pyproject.toml", project.replace("nestling.federated.client_app:SiteApp", "foreign:app"))
+        archive.writestr("foreign.py", "open('foreign-ran', 'w').close()\napp = None\n")
+    return buffer.getvalue()
+
+
+Site.train, ServerFolder.commit = odd_train, odd_commit
+if fault == "foreign":
+    server.bundle = foreign_bundle
+main(sys.argv[2:])

@@ -1,0 +1,177 @@
+"""Real SuperLinks and SuperNodes. Those marked `network` take minutes, and need nginx, strace, iproute2 and root."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from nestling.federated import federate_directly, make_certificate, make_key
+from nestling.federated.network.children import claim_port
+from tests.federated.conftest import GRAFT, PLAN, flags, sent_updates, shared_weights, weighted_mean
+
+LIMIT = 400
+SERVER, SITE = "10.213.0.1", "10.213.0.2"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `nestling federate ARGUMENTS`, and ends what is left of it afterwards."""
+    started = []
+
+    def run(*arguments, fault="none", inside=()):
+        script = Path(__file__).with_name("odd_command.py")
+        command = [*inside, sys.executable, script, fault, "federate", *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(list(map(str, command)), cwd=tmp_path, **pipes))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def ending(process, code=0):
+    out, err = process.communicate(timeout=LIMIT)
+    assert process.returncode == code, err
+    return out if code == 0 else err
+
+
+def until(condition):
+    deadline = time.monotonic() + LIMIT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def test_local_equals_the_averaging_worked_out_directly(cli, base, clients, tmp_path):
+    result = cli("federate", "local", base, *flags(clients, "out"), "--no-alone", "--json").json()
+    updates, counts = sent_updates(tmp_path / "out", 2)
+    assert result["rounds"] == 2 and len(updates) == 3
+    assert result["bytes_sent"] == sum(site["bytes_sent"] for site in result["sites"].values())
+    assert np.abs(shared_weights(tmp_path / "out") - weighted_mean(updates, counts)).max() < 1e-6
+    federate_directly(base, clients, out=tmp_path / "direct", graft=GRAFT, alone=False, **PLAN)
+    assert np.abs(shared_weights(tmp_path / "out") - shared_weights(tmp_path / "direct")).max() < 1e-6
+    assert not [child for child in psutil.Process().children(recursive=True) if "tether" in str(child.cmdline())]
+
+
+@pytest.mark.network
+def test_local_stays_on_loopback_and_ctrl_c_stops_everything(start, base, clients, tmp_path):
+    tracer = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-o", tmp_path / "trace"]
+    process = start("local", base, *flags(clients[:2], "out"), "--rounds", 100, inside=tracer)
+    until((tmp_path / "out" / "checkpoint" / "round-1.safetensors").exists)
+    (command,) = psutil.Process(process.pid).children()
+    family = command.children(recursive=True)
+    command.send_signal(signal.SIGINT)
+    ending(process, 130)
+    assert len(family) >= 10 and not psutil.wait_procs(family, 30)[1]
+    assert set(re.findall(r'inet_(?:addr|pton)\([^"]*"(.*?)"', (tmp_path / "trace").read_text())) <= {
+        "127.0.0.1",
+        "::1",
+    }
+    assert np.isfinite(shared_weights(tmp_path / "out")).all()
+
+
+class Deployment:
+    """The words of a server's and its sites' commands."""
+
+    def __init__(self, base, clients, folder, host):
+        self.base, self.files, self.port, self.host = base, {file.stem: file for file in clients}, claim_port(), host
+        make_certificate(folder / "tls", [host])
+        self.keys = [word for name in self.files for word in ("--site", make_key(folder / name))]
+
+    def server(self, *more):
+        where = ("--certificates", "tls", "--host", self.host, "--port", self.port)
+        return "server", self.base, *self.keys, *where, *flags([], "out"), *more
+
+    def site(self, name, key=None, certificate="tls/server.pem"):
+        where = ("--server", f"{self.host}:{self.port}", "--certificate", certificate, "--key", key or name)
+        return "client", self.base, self.files[name], *where, "--out", f"site-{key or name}", "--no-alone", "--json"
+
+
+@pytest.mark.network
+def test_a_run_outlives_nan_a_killed_site_and_a_killed_server(start, base, clients, tmp_path):
+    words = Deployment(base, clients, tmp_path, "127.0.0.1")
+    server = start(*words.server("--rounds", 3), fault="crashes")
+    north, east = start(*words.site("north")), start(*words.site("east"), fault="nan")
+    ending(start(*words.site("south"), fault="dies"), -signal.SIGKILL)
+    ending(server, -signal.SIGKILL)
+    before = json.loads((tmp_path / "out" / "federation.json").read_text())
+    dropped = [(one["round"], one["site"], one["dropped"]) for one in before["exchanges"] if one["dropped"]]
+    assert before["rounds"] == 2 and [one[:2] for one in dropped] == [(1, "east"), (2, "south")]
+    assert "NaN" in dropped[0][2]
+
+    south = start(*words.site("south"))
+    after = json.loads(ending(start(*words.server("--resume", "--json", "--rounds", 3))))
+    assert after["rounds"] == 3 and after["exchanges"][: len(before["exchanges"])] == before["exchanges"]
+    assert [one["round"] for one in after["exchanges"][len(before["exchanges"]) :]] == [3] * 9
+    for name, site in {"north": north, "east": east, "south": south}.items():
+        assert json.loads(ending(site))["federated"]["loss"] > 0
+        assert np.array_equal(shared_weights(tmp_path / f"site-{name}"), shared_weights(tmp_path / "out"))
+
+
+@pytest.fixture
+def hosts():
+    """The words that run a command on the server's host, and on a site's. A cable joins them, and nothing else."""
+    names = [f"nestling-{os.getpid()}-{side}" for side in ("server", "site")]
+    try:
+        for name in names:
+            subprocess.run(["ip", "netns", "add", name], check=True)
+        steps = [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+        for name, address in zip(names, (SERVER, SITE), strict=True):
+            steps += [
+                f"-n {name} {x}" for x in (f"addr add {address}/24 dev cable", "link set cable up", "link set lo up")
+            ]
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield [("ip", "netns", "exec", name) for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+SUBMIT = """
+import http.client, socket, ssl, sys
+host, port, inner = sys.argv[1], *map(int, sys.argv[2:4])
+for path in sys.argv[4:]:
+    link = http.client.HTTPSConnection(host, port, context=ssl.create_default_context(cafile="tls/server.pem"))
+    link.request("POST", path, b"", {"content-type": "application/protobuf"})
+    print(link.getresponse().status)
+print(socket.socket().connect_ex((host, inner)) == 0)
+"""
+
+
+@pytest.mark.network
+def test_between_hosts_only_registered_sites_get_in_and_only_to_their_own_api(start, hosts, base, clients, tmp_path):
+    words, (here, there) = Deployment(base, clients[:1], tmp_path, SERVER), hosts
+    server = start(*words.server("--rounds", 1), inside=here)
+    make_key(tmp_path / "stranger"), make_certificate(tmp_path / "other", [SERVER])
+    assert "not registered" in ending(start(*words.site("north", key="stranger"), inside=there), 2)
+    assert "certificate" in ending(start(*words.site("north", certificate="other/server.pem"), inside=there), 2)
+
+    inner = re.search(r"127\.0\.0\.1:(\d+)", (tmp_path / "out" / "logs" / "superlink.log").read_text())[1]
+    paths = ["/v1/control/start-run", "/v1/control/register-node", "/v1/fleet/../control/start-run", "/docs"]
+    command = [*there, sys.executable, "-c", SUBMIT, SERVER, str(words.port), inner, "/v1/fleet/pull-messages", *paths]
+    answers = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.split()
+    assert answers == ["401", *["403"] * len(paths), "False"]
+
+    ending(start(*words.site("north"), inside=there))
+    ending(server)
+    assert np.array_equal(shared_weights(tmp_path / "site-north"), shared_weights(tmp_path / "out"))
+
+
+@pytest.mark.network
+def test_a_foreign_bundle_is_not_run(start, hosts, base, clients, tmp_path):
+    words, (here, there) = Deployment(base, clients[:1], tmp_path, SERVER), hosts
+    server = start(*words.server(), fault="foreign", inside=here)
+    assert "it was not run" in ending(start(*words.site("north"), inside=there), 2)
+    assert "only its own installed" in ending(server, 1)
+    assert not (tmp_path / "foreign-ran").exists() and not list(tmp_path.rglob("foreign.py"))
