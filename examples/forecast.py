@@ -28,7 +28,8 @@ class Forecaster(nn.Module):
         self.layer = nn.GRU(WIDTH, WIDTH, batch_first=True) if name == "gru" else memory.create(name, WIDTH, heads=1)
 
     def forward(self, values):
-        y, _ = self.layer(self.embed(values))  # Both return their state too.
+        features = torch.sin(3 * self.embed(values))  # Far values then give unlike keys.
+        y, _ = self.layer(features)  # Both return their state too.
         return self.head(y)
 
 
@@ -53,7 +54,7 @@ def trained(name, rate, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", default="gated_delta", choices=memory.names())
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
     torch.manual_seed(1)
     valid, test, half = series(256), series(256), LENGTH // 2

@@ -162,6 +162,13 @@ def test_a_silent_site_is_not_waited_for_beyond_the_limit(run, monkeypatch):
     assert [one.dropped for one in federation.exchanges if one.dropped] == ["it did not answer within 1 seconds"]
 
 
+def test_a_site_with_a_plain_backbone_joins_again_after_a_drop(run, base, tamper, monkeypatch):
+    monkeypatch.setattr(direct, "Site", lambda _, *arguments: Site(nestling.load(base), *arguments))
+    tamper(lambda name, request, reply: name == "east" and FAULTS["NaN"](reply))
+    _, results = run(rounds=1, steps=1)
+    assert "east" in results
+
+
 def test_a_site_with_another_backbone_cannot_join(run, tmp_path, monkeypatch):
     other, opened = nestling.load(save_pretrained(tmp_path / "other")), direct.open_sites
 

@@ -208,3 +208,17 @@ def test_persistent_tokens_stay_in_view_far_past_the_window(name):
 def test_options_that_cannot_work_are_named(name, options, message):
     with pytest.raises(InputError, match=message):
         memory.create(name, DIM, HEADS, **options)
+
+
+@pytest.mark.parametrize("name", ["hebbian", "gated_delta", "oja", "comba", "retnet", "mamba2", "rwkv7", "titans", "hope"])
+def test_a_new_memory_passes_gradient_across_a_long_gap(name):
+    """A decay that starts at a half leaves none, and that is what walls the lab's haystack."""
+
+    def reach(layer):
+        x = torch.randn(2, 256, 32, requires_grad=True)
+        layer(x)[0][:, -1].square().sum().backward()
+        return x.grad[:, 8:24].norm() / x.grad[:, -24:-8].norm()
+
+    layer = memory.create(name, 32, 2)
+    assert reach(layer) > 1e-5
+    assert not layer.start_decay(0.5) or reach(layer) < 1e-12

@@ -47,7 +47,7 @@ class SiteApp:
                 self.refusal = error
             other_base = "another base model" in str(error)
             return self.refuse(
-                message, "it has another base model" if other_base else "it failed; its own log says why"
+                message, "it has another base model" if other_base else "it failed; the site was told why"
             )
         return self._logged(reply)
 

@@ -86,10 +86,13 @@ class GraftForCausalLM(StreamingModel):
             return self
         config = self.config.changed(**settings)
         keeps_memory = config.memory == self.config.memory
-        trained = ("memory_heads", "memory_features") if self.memory and keeps_memory else ()
-        for name in (*trained, *(["lora_rank"] if hasattr(self.backbone, "peft_config") and config.lora_rank else [])):
-            if getattr(config, name) != getattr(self.config, name):
-                raise InputError(f"{name} is fixed at {getattr(self.config, name)} by the graft's weights")
+        fixed = ("memory_heads", "memory_features") if self.memory and keeps_memory else ()
+        sizes = {name: getattr(self.config, name) for name in fixed}
+        if config.lora_rank and hasattr(self.backbone, "peft_config"):
+            sizes["lora_rank"] = self.backbone.peft_config["default"].r
+        for name, size in sizes.items():
+            if getattr(config, name) != size:
+                raise InputError(f"{name} is fixed at {size} by the graft's weights")
         other = type(self)(config, self.backbone, *((self.memory, self.paths) if keeps_memory else ()))
         other.frozen, other.reference_is_checked = self.frozen, self.reference_is_checked
         other.generation_config = copy.deepcopy(self.generation_config)
