@@ -210,7 +210,9 @@ def test_options_that_cannot_work_are_named(name, options, message):
         memory.create(name, DIM, HEADS, **options)
 
 
-@pytest.mark.parametrize("name", ["hebbian", "gated_delta", "oja", "comba", "retnet", "mamba2", "rwkv7", "titans", "hope"])
+@pytest.mark.parametrize(
+    "name", ["hebbian", "gated_delta", "oja", "comba", "retnet", "mamba2", "rwkv7", "titans", "hope"]
+)
 def test_a_new_memory_passes_gradient_across_a_long_gap(name):
     """A decay that starts at a half leaves none, and that is what walls the lab's haystack."""
 

@@ -44,7 +44,7 @@ class SiteResult:
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "SiteResult":
         """The inverse of `asdict`."""
-        scores = {name: Score(**saved[name]) for name in ("start", "alone", "federated") if saved[name]}
+        scores: dict[str, Any] = {name: Score(**saved[name]) for name in ("start", "alone", "federated") if saved[name]}
         return cls(**saved | scores)
 
 

@@ -75,7 +75,7 @@ def train_arm(
     for owner, members in groups.items():
         path = out / name / (owner or "")
         if not (path / "finished").exists():
-            with ServerFolder.opened(model, path, True, settings, **plan | arm.plan) as folder:
+            with ServerFolder.opened(model, path, True, settings, **{**plan, **arm.plan}) as folder:
                 if name == START:
                     folder.commit()
                     folder.publish()

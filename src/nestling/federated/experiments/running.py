@@ -167,7 +167,9 @@ def _mark_group(
 ) -> list[Marks]:
     """A site's own graft takes its own tests, unless the site trained alone: then it takes everyone's."""
     files = {key: folder / f"{_digest(key)}.json" for key in models}
-    done = {key: json.loads(file.read_bytes()) if file.exists() else [] for key, file in files.items()}
+    done: dict[Any, list[Any]] = {
+        key: json.loads(file.read_bytes()) if file.exists() else [] for key, file in files.items()
+    }
     for number, item in enumerate(items):
         open_ = [key for key in models if len(done[key]) == number]
         wanted = [key for key in open_ if key[1] in (None, item.site) or key[0] == "alone"]

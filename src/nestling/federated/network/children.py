@@ -83,7 +83,7 @@ def claim_port(host: str = LOOPBACK, port: int = 0) -> int:
         with socket.create_server((host, port), family=family) as probe:
             return probe.getsockname()[1]
     except (OSError, OverflowError) as error:
-        reason = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        reason = os.strerror(number) if (number := getattr(error, "errno", None) or 0) > 0 else error
         raise InputError(f"cannot listen on port {port} of {host}: {reason}") from None
 
 

@@ -70,7 +70,8 @@ def federate_locally(
             (paths[name] / "result.json").unlink(missing_ok=True)
             own = ["--key", home / "keys" / name, "--out", paths[name], "--", model, *files]
             children[name] = stack.enter_context(Child(name, [*command, *own], logs / f"site-{name}.log", environment))
-        stack.callback(lambda: [child.ask_to_stop() for child in children.values()])
+        for child in children.values():  # All are told to stop before any is waited for.
+            stack.callback(child.ask_to_stop)
         logger.info("starting %s", ", ".join(named))
         link.run(folder, is_gone=lambda name: not children[name].is_running)
         finished = {
