@@ -31,6 +31,11 @@ def test_json_and_files_hold_the_same_figures(command, tmp_path):
     assert last["versus"]["contender"] == "transformers" and last["relative_error"] < 1e-4
 
 
+def test_a_suite_that_counts_no_tokens_is_shown_in_milliseconds(command, tmp_path):
+    code, stdout, _ = command("optimizer", "--lengths", 8, "--repeats", 1, "--out", tmp_path)
+    assert code == 0 and " ms " in stdout and "vs muon" in stdout
+
+
 def test_the_default_prints_tables_of_the_quick_suites(command, tmp_path):
     code, stdout, _ = command("--lengths", 4, "--repeats", 1, "--out", tmp_path)
     assert code == 0

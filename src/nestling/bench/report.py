@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # A result is shown by the first of these that it has: its key, its unit and the unit's size.
-_UNITS = (("peak_bytes", "MiB", 2**20), ("operations_per_second", "GFLOP/s", 1e9), ("tokens_per_second", "tokens/s", 1))
+_UNITS = (
+    ("peak_bytes", "MiB", 2**20),
+    ("operations_per_second", "GFLOP/s", 1e9),
+    ("tokens_per_second", "tokens/s", 1),
+    ("seconds", "ms", 1e-3),
+)
 
 
 def table(report: Json) -> str:

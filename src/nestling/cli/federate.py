@@ -146,7 +146,8 @@ def client(
 
     options: dict[str, Any] = {"server": server, "certificate": certificate, "key": key, "out": out, "alone": alone}
     options |= {"valid": valid or (), "privacy": _privacy(epsilon, delta, clip), "device": device}
-    result = join(model, files, **options | ({} if wait is None else {"wait": wait}))
+    options |= {} if wait is None else {"wait": wait}
+    result = join(model, files, **options)
     if as_json:
         print_json(asdict(result))
     else:
