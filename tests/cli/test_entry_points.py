@@ -24,7 +24,7 @@ def test_version(cli):
 
 
 def test_the_demo_prints_both_scores_and_a_sample(cli, capsys, monkeypatch):
-    monkeypatch.setattr("nestling.training.run.builtin_files", lambda: [Path("text.txt")])
+    monkeypatch.setattr("nestling.training.preparing.builtin_files", lambda: [Path("text.txt")])
     monkeypatch.setattr(sys, "argv", ["demo.py", "--minutes=0.001", "--max-tokens=300"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "demo.py"), run_name="__main__")
     output = capsys.readouterr().out

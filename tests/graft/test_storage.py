@@ -24,7 +24,7 @@ def logits(model):
 def test_the_backbone_is_stored_by_reference(base, tmp_path):
     model = shaken(nestling.graft(base, lora_rank=2, **SMALL), 0.1)
     model.save_pretrained(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "graft.safetensors"}
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "graft.safetensors", "modeling_nestling.py"}
     assert json.loads((tmp_path / "config.json").read_bytes())["base"] == str(base)
     assert all(name.startswith("memory.") or ".lora_" in name for name in model.own_weights())
     for loaded in (nestling.load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)):

@@ -49,7 +49,8 @@ def test_a_prefix_does_not_depend_on_the_length_of_the_input(mixer):
 def test_a_new_model_starts_near_chance_and_trains(mixer):
     model, ids = NestlingForCausalLM(tiny_config(mixer, level_rate=0.005)), tokens(2, 12)
     assert model.lm_head.weight is model.embed_tokens.weight
-    assert [output.weight.std() < 0.015 for output in model.layers[0].outputs] == [True, True]
+    outputs = {"mac": 4, "mag": 4, "mal": 3}.get(mixer, 2)
+    assert [output.weight.std() < 0.015 for output in model.layers[0].outputs] == [True] * outputs
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.02), []
     for _ in range(8):
         optimizer.zero_grad()

@@ -12,6 +12,7 @@ from nestling.training.folder import RunFolder
 from tests.training.small_run import CONFIG, OPTIONS, TEXT, contents, weights
 
 FINISHED = {
+    "modeling_nestling.py",
     *("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
     *("run.json", "log.jsonl", "loss.png"),
 }

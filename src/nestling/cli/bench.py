@@ -34,6 +34,8 @@ def bench(
     decode         one token at a time
     position       decoding at position 2,048 and at 100,000
     rows           a bare layer decoding 256 rows with their own resets
+    optimizer      M3's step against Muon's
+    lab            the recall lab's scan and step against a token loop
     threads        one thread against two, and whether every bit agrees
     memory         every layer's peak memory
     titans-memory  peak memory against titans-pytorch
