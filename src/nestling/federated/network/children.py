@@ -70,7 +70,8 @@ class Child:
 
 def flower(program: str, log: Path, home: Path, *arguments: object) -> Child:
     """Flower's "superlink" or "supernode", from this Python's own installation. It starts no app by itself."""
-    code = f"from flwr.{program}.cli import flower_{program} as main; main()"
+    # A SuperNode that has given up on its server would be kept alive by its own API's thread.
+    code = f"import os; from flwr.{program}.cli import flower_{program} as main; main(); os._exit(0)"
     common = ("--isolation", "process", "--superexec-auth-secret-file", home / "secret", "--host", LOOPBACK)
     environment = {"FLWR_HOME": str(home), "FLWR_LOG_LEVEL": "INFO"}
     return Child(f"Flower's {program}", [sys.executable, "-P", "-c", code, *common, *arguments], log, environment)
