@@ -88,11 +88,10 @@ class SiteApp:
         return self._reply(message, {}, self.site.finish(*self._request(message)))
 
     def _request(self, message: Message) -> tuple[int, Any]:
-        size = sum(shape.numel() for shape in self.site.learner.layout.shared.values())
         round_ = message.content["config"]["round"]
         if type(round_) is not int or not 1 <= round_ <= self.site.learner.plan.rounds:
             raise InputError(f"the server asked for round {round_!r}, which is not in its plan")
-        return round_, shared_vector(message, size)
+        return round_, shared_vector(message, self.site.learner.layout.size)
 
     def _allowance(self, round_: int) -> float | None:
         """This round's equal share of the privacy that is left."""

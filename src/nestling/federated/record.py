@@ -75,7 +75,7 @@ class ServerFolder:
                 folder.check_unused()
                 model = starting_graft(source, plan := Plan.of(**given), graft)
                 terms = Terms(uuid.uuid4().hex, model.config.base_fingerprint, model.config.settings(), plan)
-                opened = cls(path, model, Federation(terms, len(Layout(model, plan).flatten(copy_of(model)))))
+                opened = cls(path, model, Federation(terms, Layout(model, plan).size))
             elif resume:
                 federation = _resumed(path / "federation.json", given, graft)
                 model = starting_graft(source, federation.terms.plan, federation.terms.graft)

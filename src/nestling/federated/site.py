@@ -58,7 +58,7 @@ class Site:
     valid: Sequence[str] = ()
     privacy: Privacy | None = None
     passes: Passes = field(default_factory=dict)
-    final: tuple[Weights, Score] | None = field(default=None, init=False)
+    final: Score | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.folder, self.tokenizer = RunFolder(self.path), load_model_tokenizer(self.base)
@@ -111,7 +111,7 @@ class Site:
         score = self.learner.score(weights, self.examples.valid)
         self.folder.open_work()
         self.folder.publish(self.model, self.tokenizer)
-        self.final = weights, score
+        self.final = score
         return self._to_send({"received-loss": score.loss, "received-accuracy": score.accuracy})
 
     def train_alone(self) -> Weights:
@@ -127,7 +127,7 @@ class Site:
         (train, valid), sent = self.examples, self.sent()
         result = SiteResult(
             *(len(train), len(valid), self.learner.score(self.start, valid)),
-            *(self.learner.score(self.train_alone(), valid) if alone else None, self.final[1]),
+            *(self.learner.score(self.train_alone(), valid) if alone else None, self.final),
             bytes_sent=sum(entry["bytes"] for entry in sent),
             epsilon=self.privacy.epsilon_of(self.spent()) if self.privacy else None,
         )

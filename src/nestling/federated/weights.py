@@ -70,6 +70,7 @@ class Layout:
             if name in own and not (plan.method == "ffa_lora" and ".lora_A" in name)
         )
         self.shared = {name: own[name].shape for name in self.trained if plan.share == "all" or not is_lora(name)}
+        self.size = sum(shape.numel() for shape in self.shared.values())
 
     def flatten(self, weights: Mapping[str, Tensor]) -> np.ndarray:
         return torch.cat([weights[name].detach().flatten().float().cpu() for name in self.shared]).numpy()

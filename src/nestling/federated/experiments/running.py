@@ -14,7 +14,7 @@ from nestling.federated.experiments.arms import START, Trained, check_arms, trai
 from nestling.federated.experiments.findings import Marks, Results
 from nestling.federated.experiments.material import VALID_ROWS, Material, Sizes, Source
 from nestling.federated.experiments.scoring import Item, choose, stream_losses
-from nestling.federated.learner import Passes
+from nestling.federated.learner import Passes, is_above_backbone
 from nestling.federated.plan import Plan
 from nestling.federated.weights import open_graft
 from nestling.files import atomic_write, write_json
@@ -142,7 +142,7 @@ def _mark(trained: list[Trained], items: list[Item], folder: Path, progress: Pro
         models = {(one.arm, one.owner): model}
         if one.arm == "fednl":
             models[NO_WRITES, None] = without_writes(model)
-        if items[0].options and model.config.has_memory and not model.config.lora_rank:
+        if items[0].options and is_above_backbone(model):
             if together:  # Only one backbone is kept.
                 first = next(iter(together.values()))
                 models = {key: GraftForCausalLM(x.config, first.backbone, x.memory) for key, x in models.items()}
