@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from nestling.errors import InputError
 from nestling.models.graft.gating import GATE_MEMORIES
+from nestling.models.graft.recall import CONTEXT, SPANS
 from nestling.models.level_config import FORMAT_VERSION, LevelConfig, check_count
 
 MEMORIES = ("gated_delta", *GATE_MEMORIES)
@@ -31,6 +32,7 @@ class GraftConfig(LevelConfig):
         sinks: how many of a document's first tokens stay in view.
         memory: "gated_delta" keeps what leaves the window, in `memory_heads` matrices of `memory_features` rows.
             "mag" and its ablations put a memory beside every layer's attention instead.
+        memory_spans: how many last tokens each head's address starts out on. Training hardly moves them.
         lora_rank: adds LoRA of this rank to the attention projections.
         levels: see `LevelConfig`, also for the `level_` settings.
     """
@@ -53,6 +55,7 @@ class GraftConfig(LevelConfig):
         memory: str | None = "gated_delta",
         memory_heads: int = 4,
         memory_features: int = 512,
+        memory_spans: Sequence[int] = SPANS,
         lora_rank: int | None = None,
         levels: Sequence[int] = (256, 1024),
         level_layers: Sequence[int] | None = None,
@@ -87,6 +90,7 @@ class GraftConfig(LevelConfig):
         self.window, self.sinks, self.lora_rank, self.backend = window, sinks, lora_rank, backend
         self.memory, self.memory_heads, self.memory_features = memory, memory_heads, memory_features
         self.bos_token_id, self.eos_token_id, self.pad_token_id = bos_token_id, eos_token_id, pad_token_id
+        self.memory_spans = tuple(memory_spans) if isinstance(memory_spans, list) else memory_spans
         self.use_cache = use_cache
         self.check()
 
@@ -138,6 +142,9 @@ class GraftConfig(LevelConfig):
             raise InputError(f"a graft's memory must be none or one of {list(MEMORIES)}, not {self.memory!r}")
         if self.memory_features % 2 or self.memory_heads * self.memory_features > MAX_MEMORY_KEYS:
             raise InputError(f"memory_features must be even, and at most {MAX_MEMORY_KEYS:,} over all memory_heads")
+        spans = self.memory_spans
+        if not (spans and isinstance(spans, tuple) and all(type(x) is int and 1 <= x <= CONTEXT for x in spans)):
+            raise InputError(f"memory_spans must list numbers of tokens from 1 to {CONTEXT}, not {spans!r}")
         if self.lora_rank is not None and self.lora_rank > self.hidden_size:
             raise InputError(f"lora_rank must be at most the model's width {self.hidden_size}, not {self.lora_rank}")
         super().check()

@@ -53,7 +53,9 @@ class GraftForCausalLM(StreamingModel):
             made = (GatePath(str(config.memory), config.hidden_size, heads, size) for _ in backbone.model.layers)
             self.paths = nn.ModuleList(made).to(table.device, working_dtype(table))
         if config.memory == "gated_delta" and memory is None:
-            self.memory = RecallMemory(config.hidden_size, config.memory_heads, config.memory_features)
+            self.memory = RecallMemory(
+                config.hidden_size, config.memory_heads, config.memory_features, config.memory_spans
+            )
             self.memory.to(table.device, working_dtype(table)).fit_tokens(table)
         if config.lora_rank and not hasattr(backbone, "peft_config"):
             from peft import LoraConfig, inject_adapter_in_model
@@ -86,7 +88,7 @@ class GraftForCausalLM(StreamingModel):
             return self
         config = self.config.changed(**settings)
         keeps_memory = config.memory == self.config.memory
-        fixed = ("memory_heads", "memory_features") if self.memory and keeps_memory else ()
+        fixed = ("memory_heads", "memory_features", "memory_spans") if self.memory and keeps_memory else ()
         sizes = {name: getattr(self.config, name) for name in fixed}
         if config.lora_rank and hasattr(self.backbone, "peft_config"):
             sizes["lora_rank"] = self.backbone.peft_config["default"].r

@@ -1,6 +1,7 @@
 """The delta memory of a graft. It files each token that leaves the window under the context that came before it."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from nestling.ops.backends import no_autocast, working_dtype
 from nestling.ops.chunked.conv import chunked_conv
 
 CONTEXT = 16  # tokens that an address is made from
+SPANS = (2, 3, 4, 5)
 ADDRESS = 64  # channels of an address, for each head
 VALUE = 128  # channels of a value, for each head, if the backbone is wide enough
 GATE_HIDDEN = 64
@@ -71,7 +73,7 @@ class RecallMemory(nn.Module):
     logit_moments: Tensor
     frequencies: Tensor
 
-    def __init__(self, dim: int, heads: int, features: int) -> None:
+    def __init__(self, dim: int, heads: int, features: int, spans: Sequence[int] = SPANS) -> None:
         super().__init__()
         self.heads, self.features, self.value = heads, features, max(1, min(VALUE, dim // heads))
         code = heads * self.value
@@ -84,7 +86,7 @@ class RecallMemory(nn.Module):
         self.from_token = Map(code, heads * ADDRESS)
         self.from_hidden = Map(dim, heads * ADDRESS, std=0.0, gain=0.3)
         self.salience = GateNet(dim + code, 1, torch.zeros(heads))
-        self.filters = nn.Parameter(_initial_filters(heads))
+        self.filters = nn.Parameter(_initial_filters(heads, spans))
         self.value_change = Map(heads, self.value, self.value, std=0.0, gain=0.3)
         self.read_change = Map(heads, self.value, self.value, std=0.0, gain=0.3)
         write_bias = torch.cat([torch.linspace(-1.0, -3.0, heads), torch.full((heads,), DECAY_BIAS)])
@@ -239,11 +241,11 @@ def _ends(x: Tensor, tokens: int) -> Tensor:
     return x if x.shape[1] <= 2 * tokens else torch.cat([x[:, :tokens], x[:, -tokens:]], 1)
 
 
-def _initial_filters(heads: int) -> Tensor:
-    """[CONTEXT,H*ADDRESS], oldest tap first. Head h starts on its last h + 2 tokens, and faintly on a longer pool."""
+def _initial_filters(heads: int, spans: Sequence[int]) -> Tensor:
+    """[CONTEXT,H*ADDRESS], oldest tap first. A head starts on its span of last tokens, and faintly on a longer pool."""
     filters, channel = torch.zeros(CONTEXT, heads, 2, ADDRESS // 2), torch.arange(ADDRESS // 2)
     for head in range(heads):
-        order = 2 + head % 4
+        order = spans[head % len(spans)]
         # One differing token then leaves a third of the keys' similarity.
         filters[CONTEXT - 1 - channel % order, head, 0, channel] = math.sqrt(2.2 * order)
     filters[:, :, 1] = 0.15
