@@ -14,7 +14,7 @@ from flwr.common.constant import ErrorCode
 
 from nestling.errors import InputError
 from nestling.federated.messages import EXAMPLES, FINISH, JOIN, TRAIN, Terms, content, shared_vector, wire_bytes
-from nestling.federated.site import Site, digest
+from nestling.federated.site import OtherBase, Site, digest
 from nestling.federated.weights import load_tensors, save_tensors
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class SiteApp:
             logger.warning("%s failed: %s", {JOIN: "joining", TRAIN: "training", FINISH: "saving"}.get(kind), error)
             if kind == JOIN and isinstance(error, InputError):
                 self.refusal = error
-            other_base = "another base model" in str(error)
+            other_base = isinstance(error, OtherBase)
             return self.refuse(
                 message, "it has another base model" if other_base else "it failed; the site was told why"
             )

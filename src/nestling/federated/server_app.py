@@ -126,7 +126,7 @@ class Coordinator:
             if np.abs(shared_vector(reply, self.federation.shared_parameters)).max() > LARGEST_WEIGHT:
                 raise InputError(f"its weights reach past {LARGEST_WEIGHT:g}")
             if type(count := metrics.get(EXAMPLES)) is not int or not 1 <= count <= self.plan.max_examples:
-                raise InputError(f"its count of examples is not from 1 to --max-examples {self.plan.max_examples:,}")
+                raise InputError(f"its count of examples is not from 1 to max_examples, {self.plan.max_examples:,}")
         if not all(type(value) in (int, float) and math.isfinite(value) for value in metrics.values()):
             raise InputError("its scores are not finite")
         return metrics

@@ -29,6 +29,10 @@ _IMPORTANCE = "importance/"
 logger = logging.getLogger(__name__)
 
 
+class OtherBase(InputError):
+    """The one refusal whose reason the server is told."""
+
+
 @dataclass(frozen=True)
 class SiteResult:
     """Held-out scores of the starting graft, of the site's own training alone, and of the federation's."""
@@ -71,7 +75,7 @@ class Site:
     def join(self, terms: Terms, start: Weights) -> None:
         """Take up the server's terms and the weights of round 0."""
         if terms.base != self.base.config.base_fingerprint:
-            raise InputError("the federation trains on another base model than this site's")
+            raise OtherBase("the federation trains on another base model than this site's")
         if self.terms_file.exists() and Terms.from_json(self.terms_file.read_text()).name != terms.name:
             raise InputError(f"{self.path} holds the work of another federation; choose another folder")
         own = {"backend": self.base.config.backend}
