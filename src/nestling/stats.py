@@ -34,6 +34,32 @@ def t_interval(values: Sequence[float]) -> Interval | None:
     return float(np.mean(values)) - half, float(np.mean(values)) + half
 
 
+def ratio_interval(first: Sequence[float], second: Sequence[float]) -> Interval:
+    """The percentile bootstrap interval of the ratio of two paired samples' means."""
+    result = scipy.stats.bootstrap(
+        (first, second),
+        lambda one, other, axis: np.mean(one, axis) / np.mean(other, axis),
+        paired=True,
+        n_resamples=10_000,
+        batch=500,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    )
+    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+
+
+def resampled_interval(values: np.ndarray, test_to_train: float) -> Interval:
+    """Student's interval of a mean over `values` [splits,repeats], from splits of the same rows.
+
+    Such splits are not independent. Their part of the variance is widened as in Nadeau and Bengio (2003).
+    """
+    splits, repeats = values.shape
+    of_means = values.mean(1).var(ddof=1)
+    of_splits = max(0.0, of_means - values.var(1, ddof=1).mean() / repeats)
+    half = float(scipy.stats.t.ppf(0.975, splits - 1) * np.sqrt(of_means / splits + test_to_train * of_splits))
+    return float(values.mean()) - half, float(values.mean()) + half
+
+
 def gap_interval(first: Sequence[float], second: Sequence[float]) -> Interval | None:
     """The percentile bootstrap interval of the gap between two independent samples' means."""
     if min(len(first), len(second)) < 2:

@@ -18,19 +18,22 @@ from nestling.cli.generate import generate
 from nestling.cli.graft import graft
 from nestling.cli.inspect import inspect
 from nestling.cli.lab import app as lab_app
+from nestling.cli.learn import learn, predict
 from nestling.cli.output import say, warn, warnings_on_stderr
 from nestling.cli.read import read
+from nestling.cli.theory import app as theory_app
 from nestling.cli.train import train
 from nestling.errors import InputError, RunFailed
 
 _UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, graft, read, generate, chat, inspect, check, bench):
+for command in (train, graft, read, generate, chat, learn, predict, inspect, check, bench):
     app.command()(command)
 app.add_typer(eval_app, name="eval")
 app.add_typer(federate_app, name="federate")
 app.add_typer(lab_app, name="lab")
+app.add_typer(theory_app, name="theory")
 
 
 def _print_version(wanted: bool) -> None:

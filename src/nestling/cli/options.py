@@ -77,10 +77,10 @@ def parse_list(text: str) -> list[str]:
     return list(dict.fromkeys(name for part in text.split(",") if (name := part.strip().lower())))
 
 
-def parse_numbers(flag: str, text: str, kind: Callable[[str], Any]) -> list[Any]:
+def parse_numbers(flag: str, text: str, kind: Callable[[str], Any], repeats: bool = False) -> list[Any]:
     """Numbers of a `kind` with commas between them."""
     try:
-        return [kind(number) for number in parse_list(text) or [text]]
+        return [kind(number) for number in (text.split(",") if repeats else parse_list(text) or [text])]
     except ValueError:
         raise InputError(f"{flag} must be numbers with commas between them, not {text!r}") from None
 

@@ -1,13 +1,14 @@
-"""The one reader of users' tables: CSV as spreadsheets save it, or JSON lines."""
+"""The one reader and writer of users' tables: CSV as spreadsheets save it, or JSON lines."""
 
 import csv
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from nestling.data.text import JSON_LINES_SUFFIXES, open_text, read_records
 from nestling.errors import InputError
+from nestling.files import atomic_write
 
 CSV_SUFFIXES = (".csv", ".tsv")
 Columns = Mapping[str, Sequence[str]]
@@ -16,19 +17,24 @@ Columns = Mapping[str, Sequence[str]]
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 1 << 24
+_FORMULA_STARTS = tuple("=+-@\t\r\n")
 
 
-def read_table(path: Path, columns: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The `columns` of each row that is not empty, after the words that say where it stands."""
+def read_table(path: Path, columns: Columns, others: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The `columns` of each row that is not empty, after the words that say where it stands.
+
+    With `others`, a row also has every other column that has a name, under that name in lower case.
+    """
     if path.suffix.lower() in JSON_LINES_SUFFIXES:
         for place, record in read_records(path):
             cells = list(record.values())
-            yield place, {name: cells[index] for name, index in _find(list(record), columns, place).items()}
+            yield place, {name: cells[index] for name, index in _find(list(record), columns, place, others).items()}
         return
     separator, above = _find_header(path, columns)
     rows = read_cells(path, separator, above)
     place, header = next(rows)
-    indices, width = _find(header, columns, place), max(index for index, cell in enumerate(header) if cell.strip()) + 1
+    indices = _find(header, columns, place, others)
+    width = max(index for index, cell in enumerate(header) if cell.strip()) + 1
     for place, cells in rows:
         if len(cells) <= max(indices.values()) or any(cell.strip() for cell in cells[width:]):
             raise InputError(f"{place} has {len(cells)} cells under a header of {width}; quote any with {separator!r}")
@@ -48,9 +54,26 @@ def read_cells(path: Path, separator: str = ",", skipped: int = 0) -> Iterator[t
             raise InputError(f"{path}, line {skipped + rows.line_num} is not CSV: {error}") from None
 
 
+def has_decimal_commas(path: Path, columns: Columns) -> bool:
+    """Whether 1,5 is a number in this table, as it is where spreadsheets separate cells with semicolons."""
+    return path.suffix.lower() not in JSON_LINES_SUFFIXES and _find_header(path, columns)[0] == ";"
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Save a CSV or TSV file, whose cells are `inert`."""
+    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+        writer.writerows(map(inert, row) for row in (header, *rows))
+
+
 def has_columns(names: Sequence[str], columns: Columns) -> bool:
     """Whether each of `columns` is among `names`."""
     return all(_matches(names, spellings) for spellings in columns.values())
+
+
+def inert(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
 
 
 def _find_header(path: Path, columns: Columns) -> tuple[str, int]:
@@ -60,16 +83,26 @@ def _find_header(path: Path, columns: Columns) -> tuple[str, int]:
             for separator in _SEPARATORS:
                 if has_columns([cell.strip().strip('"') for cell in line.split(separator)], columns):
                     return separator, number
-    raise InputError(f"{path} has no header with the columns {' and '.join(columns)}")
+    wanted = ", and one called ".join(" or ".join(spellings) for spellings in columns.values())
+    raise InputError(f"{path} has no header in its first {_LINES_ABOVE_HEADER} lines with a column called {wanted}")
 
 
-def _find(names: Sequence[str], columns: Columns, place: str) -> dict[str, int]:
+def _find(names: Sequence[str], columns: Columns, place: str, others: bool) -> dict[str, int]:
     found = {name: _matches(names, spellings) for name, spellings in columns.items()}
     for name, indices in found.items():
         if len(indices) != 1:
             raise InputError(f"{place} needs one column called {' or '.join(columns[name])}; it has {list(names)[:8]}")
-    return {name: indices[0] for name, indices in found.items()}
+    places = {name: indices[0] for name, indices in found.items()}
+    taken = set(places.values())
+    for index, name in enumerate(map(_plain, names)) if others else ():
+        if name and index not in taken and places.setdefault(name, index) != index:
+            raise InputError(f"{place} has two columns called {name!r}")
+    return places
 
 
 def _matches(names: Sequence[str], spellings: Sequence[str]) -> list[int]:
-    return [index for index, name in enumerate(names) if name.strip().strip('"').lower() in spellings]
+    return [index for index, name in enumerate(names) if _plain(name) in spellings]
+
+
+def _plain(name: str) -> str:
+    return name.strip().strip('"').lower()

@@ -115,7 +115,7 @@ class Tap:
     def through(self, matrix: nn.Linear, x: Tensor) -> Tensor:
         """`tap(x, matrix(x))`. For one long row, adding the change to the matrix is cheaper than a second product."""
         changes = [self.state[f"change.{site}"] for site in self.sites if not self.state.recent(site)]
-        plain = len(changes) == len(self.sites) and self.rank is None and matrix.bias is None
+        plain = 0 < len(changes) == len(self.sites) and self.rank is None and matrix.bias is None
         if not plain or len(x) > 1 or x.shape[1] < _MERGED_TOKENS or matrix.weight.dtype != changes[0].dtype:
             return self(x, matrix(x))
         merged = sum((change[0] for change in changes), matrix.weight)
@@ -301,6 +301,12 @@ class Levels:
         scale = torch.linalg.vector_norm(self.weights[site.place], dtype=gradient_norm.dtype)
         size = -clipped_size(self.rates[site.level], scale, gradient_norm)
         return 1 - self.decays[site.level] * due.to(size.dtype), size * due
+
+
+def widen(change: Tensor, width: int) -> Tensor:
+    """The matrix [out,width] that acts on an input as the low-rank `change` [out,rank] does on its projection."""
+    groups = math.ceil(width / change.shape[1])
+    return change if groups == 1 else change.repeat(1, groups)[:, :width] / math.sqrt(groups)
 
 
 def _project(x: Tensor, rank: int | None) -> Tensor:

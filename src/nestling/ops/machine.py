@@ -2,18 +2,16 @@
 
 import ctypes
 import platform
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
+
+from nestling.host import free_host_bytes
 
 # Older torch releases cannot say, and get the plain routes.
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _IS_AMD = "AMD" in _CPU.get("cpu_name", "")
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h
 
 
@@ -34,10 +32,7 @@ def free_bytes(device: torch.device) -> int:
     """The memory that a run on `device` may take."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no container, or one with no limit
-        free = min(free, int(_CONTAINER_LIMIT.read_text()))
-    return free
+    return free_host_bytes()
 
 
 def tune_process() -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 from nestling.errors import InputError
 from nestling.models import GraftForCausalLM, fingerprint, load
+from nestling.reader.learning.taught import saved_labels
 from nestling.reader.memory_file import graft_settings, open_memory
 
-_PARTS = {"mixer": "layers", "start": "open_chunk", "chunk": "open_chunk", "levels": "levels"}
+_PARTS = {"mixer": "layers", "start": "open_chunk", "chunk": "open_chunk", "levels": "levels", "taught": "taught"}
 
 
 def inspect(source: str | Path) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def _inspect_memory(path: Path) -> dict[str, Any]:
         "tokens": counts["length"][0],
         "level_updates": counts.get("levels.updates", []),
         "skipped_chunks": sum(counts.get("levels.skipped", [])),
+        "labels": len(saved_labels(metadata)[0]),
         "state_bytes": sizes.total(),
         "bytes_by_part": dict(sizes),
     }

@@ -1,4 +1,4 @@
-"""The memory file: one row's cache and the token that waits, as safetensors."""
+"""The memory file: one row's cache, the token that waits, and what was taught, as safetensors."""
 
 import json
 from collections.abc import Iterator
@@ -13,15 +13,16 @@ from safetensors.torch import save_file
 from nestling.errors import InputError
 from nestling.files import atomic_write
 from nestling.models import GraftConfig, GraftForCausalLM, NestlingCache, StreamingModel, fingerprint
+from nestling.reader.learning.taught import PREFIX, Taught
 
 FORMAT = "nestling-memory"
 FORMAT_VERSION = 1
 _SHOWN_DIGITS = 12
 
 
-def save_memory(path: Path, model: StreamingModel, cache: NestlingCache, waiting: int) -> None:
+def save_memory(path: Path, model: StreamingModel, cache: NestlingCache, waiting: int, taught: Taught) -> None:
     """Replace `path` in one step."""
-    tensors = cache.state_dict() | {"waiting": torch.tensor(waiting)}
+    tensors = cache.state_dict() | {"waiting": torch.tensor(waiting)} | taught.tensors()
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise FloatingPointError(f"the memory is not finite, so {path} was left as it was")
     metadata = {
@@ -29,6 +30,7 @@ def save_memory(path: Path, model: StreamingModel, cache: NestlingCache, waiting
         "format_version": str(FORMAT_VERSION),
         "model_fingerprint": fingerprint(model),
         "model_name": _name(model),
+        **taught.metadata(),
     }
     if isinstance(model, GraftForCausalLM):
         metadata["graft"] = json.dumps(model.config.settings())
@@ -39,13 +41,15 @@ def save_memory(path: Path, model: StreamingModel, cache: NestlingCache, waiting
         raise InputError(f"cannot write the memory file {path}: {error}") from error
 
 
-def load_memory(path: Path, model: StreamingModel) -> tuple[NestlingCache, int]:
-    """The cache and the waiting token, from a file that this model wrote."""
+def load_memory(path: Path, model: StreamingModel) -> tuple[NestlingCache, int, Taught]:
+    """The cache, the waiting token and what was taught, from a file that this model wrote."""
     with open_memory(path) as (file, metadata):
         _check_model(path, metadata, model)
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     cache, waiting = model.new_cache(1), tensors.pop("waiting", None)
     try:
+        own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(PREFIX)}
+        taught = Taught.from_saved(own, metadata, model)
         cache.load_state_dict(tensors)
         if waiting is None or waiting.shape != () or waiting.dtype != torch.long:
             raise InputError("the tensor 'waiting' is not one token")
@@ -54,7 +58,7 @@ def load_memory(path: Path, model: StreamingModel) -> tuple[NestlingCache, int]:
             raise InputError("a token is outside the vocabulary")
     except InputError as error:
         raise InputError(f"the memory file {path} is damaged: {error}") from None
-    return cache, int(waiting)
+    return cache, int(waiting), taught
 
 
 def graft_settings(path: Path) -> dict[str, Any]:

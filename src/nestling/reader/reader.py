@@ -11,9 +11,13 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from nestling.data import start_token_id
+from nestling.data.answers import Rows, read_rows
 from nestling.errors import InputError
 from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer
 from nestling.reader.chat import frame_turn
+from nestling.reader.learning.pupil import Learned, Pupil
+from nestling.reader.learning.taught import Taught
+from nestling.reader.learning.teaching import Progress
 from nestling.reader.memory_file import graft_settings, load_memory, save_memory
 from nestling.reader.reading import Reading
 from nestling.reader.text import TextStream, TokenSource, check_text
@@ -68,9 +72,9 @@ class Reader:
         self.model, self.tokenizer, self.frozen = model, tokenizer, frozen
         # The stream's last token is scored but not yet read: reading it predicts the next text's first.
         if memory is None:
-            self.cache, self._waiting = model.new_cache(1), start_token_id(tokenizer)
+            self.cache, self._waiting, self.taught = model.new_cache(1), start_token_id(tokenizer), Taught()
         else:
-            self.cache, self._waiting = load_memory(Path(memory), model)
+            self.cache, self._waiting, self.taught = load_memory(Path(memory), model)
 
     def read(
         self,
@@ -153,9 +157,40 @@ class Reader:
             )
         return text
 
+    def learn(
+        self, rows: Rows, method: str = "auto", progress: Progress = lambda description, share: None, **options: Any
+    ) -> Learned:
+        """Learn from a table, or from (input, answer) pairs. A call that fails leaves the memory as it was.
+
+        `method` is "readout", a label read-out on frozen features; or "least_squares" or "gradient", which teach the
+        levels and take the `options` of `Teaching`. "auto" takes the first for labels, and else the second.
+        """
+        if self.frozen:
+            raise InputError("a frozen reader cannot learn")
+        with self._evaluating():
+            pupil = Pupil(self.model, self.tokenizer, progress)
+            self.taught, learned = pupil.learn(self.taught, read_rows(rows), method, **options)
+        return learned
+
+    def predict(
+        self,
+        rows: Rows,
+        mode: str = "auto",
+        max_new_tokens: int = 128,
+        progress: Progress = lambda description, share: None,
+    ) -> list[str]:
+        """An answer to each input of a table or a list, from what was taught. What was only read plays no part.
+
+        `mode` is "labels", to choose among those seen; "score", to do so by scoring them all; or "free". "auto" is
+        the first if there are labels, or else the last.
+        """
+        with self._evaluating():
+            pupil = Pupil(self.model, self.tokenizer, progress)
+            return pupil.predict(self.taught, read_rows(rows, answers=False), mode, max_new_tokens)
+
     def save(self, path: str | Path) -> None:
         """Write the memory to a file, atomically."""
-        save_memory(Path(path), self.model, self.cache, self._waiting)
+        save_memory(Path(path), self.model, self.cache, self._waiting, self.taught)
 
     def _after(self, ids: list[int], cache: NestlingCache, waiting: int) -> tuple[NestlingCache, int]:
         """A new cache and waiting token, once `ids` have been read."""
@@ -196,6 +231,11 @@ class Reader:
 
     @contextmanager
     def _reading_mode(self) -> Iterator[None]:
+        with self._evaluating(), self.taught.applied(self.model):
+            yield
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         training, frozen = self.model.training, self.model.frozen
         self.model.eval().frozen = self.frozen
         try:

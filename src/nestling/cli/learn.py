@@ -1,0 +1,92 @@
+"""`nestling learn` and `nestling predict`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from nestling.cli.options import Assignments, Levels, Model, Sinks, Window, check_writable, graft_settings
+from nestling.cli.output import JsonFlag, print_json, progress_bar, say
+from nestling.cli.process import prepare_process
+from nestling.cli.reading import open_reader
+from nestling.data.answers import read_rows
+from nestling.data.tables import CSV_SUFFIXES, inert, write_table
+from nestling.errors import InputError
+
+InputColumn = Annotated[str, Option("--input", metavar="COLUMN", help="The column of the inputs.")]
+AnswerColumn = Annotated[str, Option("--answer", metavar="COLUMN", help="The column of the answers.")]
+
+
+def learn(
+    model: Model,
+    file: Annotated[Path, Argument(help="Rows of input and answer: CSV, TSV or JSON lines.")],
+    memory: Annotated[Path, Option(metavar="FILE", help="A memory file: added to if it exists, and saved.")],
+    method: Annotated[
+        str, Option(help="auto; readout, on frozen features; or least_squares or gradient, which teach the levels.")
+    ] = "auto",
+    epochs: Annotated[int | None, Option(help="The levels' passes over the rows (2 by default).")] = None,
+    rate: Annotated[float | None, Option(help="The levels' learning rate.")] = None,
+    batch_size: Annotated[int | None, Option(help="Rows in a step of the fastest level (8 by default).")] = None,
+    depth: Annotated[int | None, Option(help="How many of the top adapted layers learn (6 by default).")] = None,
+    seed: Annotated[int | None, Option(help="Fixes the order of the rows.")] = None,
+    input_column: InputColumn = "input",
+    answer_column: AnswerColumn = "answer",
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Learn from labelled rows, and keep what was learned before."""
+    rows = read_rows(file, True, input_column, answer_column)
+    reader = open_reader(model, memory, False, graft_settings(window, sinks, levels, assignments))
+    flags: dict[str, Any] = {"epochs": epochs, "rate": rate, "batch_size": batch_size, "depth": depth, "seed": seed}
+    with progress_bar() as update:
+        options = {name: value for name, value in flags.items() if value is not None}
+        learned = reader.learn(rows, method.lower().replace("-", "_"), update, **options)
+    reader.save(memory)
+    if as_json:
+        print_json(asdict(learned))
+        return
+    where = "a read-out on frozen features" if learned.loss is None else f"the levels, to a loss of {learned.loss:.3f}"
+    say(f"Learned {learned.examples:,} rows into {where}.")
+    say(f"{memory} knows {learned.labels:,} labels, of which {learned.new_labels:,} are new.")
+
+
+def predict(
+    model: Model,
+    file: Annotated[Path, Argument(help="Rows with an input: CSV, TSV or JSON lines.")],
+    memory: Annotated[Path, Option(metavar="FILE", help="The memory file that learn made. It is not changed.")],
+    mode: Annotated[
+        str, Option(help="auto; labels, to choose among those seen; score, to score them all; or free, to generate.")
+    ] = "auto",
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest free answer.")] = 128,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write inputs and predictions to a .csv or .tsv.")] = None,
+    input_column: InputColumn = "input",
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer each row of a file from a memory, one line for each."""
+    rows = read_rows(file, False, input_column)
+    if out:
+        check_writable("--out", out, CSV_SUFFIXES)
+        if out.resolve() in (file.resolve(), memory.resolve()):
+            raise InputError(f"--out {out} would overwrite a file that this command reads")
+    prepare_process()
+    from nestling.reader import Reader
+
+    reader = Reader(model, memory, True, graft_settings(window, sinks, levels, assignments))
+    with progress_bar() as update:
+        predictions = reader.predict(rows, mode.lower(), max_new_tokens, update)
+    if out:
+        write_table(out, ["input", "prediction"], zip((row.input for row in rows), predictions, strict=True))
+    if as_json:
+        print_json({"predictions": predictions})
+    elif out:
+        say(f"Wrote {len(rows):,} predictions to {out}.")
+    else:  # These lines are often pasted or piped into a spreadsheet.
+        say("\n".join(inert(" ".join(prediction.split())) for prediction in predictions))

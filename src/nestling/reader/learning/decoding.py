@@ -1,0 +1,115 @@
+"""Answers to prompts: the best path through a trie of labels, the likeliest label, or free text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nestling import ops
+from nestling.models.stack import Branches, Tokens
+from nestling.reader.learning.examples import BATCH_TOKENS, by_length
+
+_WRITING_BATCHES = 3  # Writing takes one token a row at a time, so it needs more rows to be quick.
+
+
+@dataclass
+class Trie:
+    """The labels that go on from some tokens. `only` is the label's number if there is just one."""
+
+    only: int | None
+    children: dict[int, "Trie"] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, labels: Sequence[Tokens]) -> "Trie":
+        """Each label ends with a token that no other has there. Of two with the same tokens, the first counts."""
+        root = cls(0 if len(labels) == 1 else None)
+        for tokens, number in {tuple(x): at for at, x in reversed(list(enumerate(labels)))}.items():
+            node = root
+            for token in tokens:
+                node = node.children.setdefault(token, cls(number))
+                node.only = number if node.only == number else None
+            node.only = number
+        return root
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Prompts go on from the one row of `root`, and `table` [V,D] is the head. Rows are yielded as they finish."""
+
+    root: Branches
+    table: Tensor
+    batch_tokens: int = BATCH_TOKENS
+
+    @torch.no_grad()
+    def constrained(self, prompts: Sequence[Tokens], tries: Sequence[Trie]) -> Iterator[tuple[int, int]]:
+        """A prompt's number and its label's, by greedy decoding that stays within its trie."""
+        for group, hidden, rows in self._prompted(prompts):
+            nodes = {at: tries[at] for at in group}
+            while True:
+                tokens = [self._best(x, list(node.children)) for x, node in zip(hidden, nodes.values(), strict=True)]
+                nodes = {at: node.children[token] for (at, node), token in zip(nodes.items(), tokens, strict=True)}
+                yield from ((at, node.only) for at, node in nodes.items() if node.only is not None)
+                if not (going := [row for row, node in enumerate(nodes.values()) if node.only is None]):
+                    break
+                nodes = {at: node for at, node in nodes.items() if node.only is None}
+                hidden, rows = _advance(rows, going, tokens)
+
+    @torch.no_grad()
+    def likeliest(self, prompts: Sequence[Tokens], labels: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
+        """The same, by scoring every label in full."""
+        for group, hidden, rows in self._prompted(prompts):
+            for row, at in enumerate(group):
+                losses = torch.empty(len(labels))
+                for some in by_length([[*prompts[at], *label] for label in labels], self.batch_tokens):
+                    losses[some] = self._losses(
+                        hidden[[row] * len(some)], rows, [row] * len(some), [labels[x] for x in some]
+                    )
+                yield at, int(losses.argmin())
+
+    @torch.no_grad()
+    def losses(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> Iterator[tuple[int, float]]:
+        """A prompt's number, and the summed loss of its answer."""
+        for group, hidden, rows in self._prompted(prompts):
+            losses = self._losses(hidden, rows, range(len(group)), [answers[at] for at in group])
+            yield from zip(group, losses.tolist(), strict=True)
+
+    @torch.no_grad()
+    def free(
+        self, prompts: Sequence[Tokens], most: int, ends: Callable[[int], bool]
+    ) -> Iterator[tuple[int, list[int]]]:
+        """A prompt's number and its greedy continuation, of at `most` so many tokens, up to one that `ends` it."""
+        for group, hidden, rows in self._prompted(prompts, _WRITING_BATCHES):
+            texts: dict[int, list[int]] = {at: [] for at in group}
+            while texts:
+                tokens = ops.linear(hidden, self.table).argmax(1).tolist()
+                going = []
+                for row, (at, token) in enumerate(zip(list(texts), tokens, strict=True)):
+                    texts[at].append(token)
+                    if ends(token) or len(texts[at]) >= most:
+                        yield at, texts.pop(at)
+                    else:
+                        going.append(row)
+                if going:
+                    hidden, rows = _advance(rows, going, tokens)
+
+    def _prompted(self, prompts: Sequence[Tokens], batches: int = 1) -> Iterator[tuple[list[int], Tensor, Branches]]:
+        for group in by_length(prompts, batches * self.batch_tokens):
+            hidden, rows = self.root.read([0] * len(group), [prompts[at] for at in group])
+            yield group, hidden[range(len(group)), [len(prompts[at]) - 1 for at in group]], rows
+
+    def _losses(self, last: Tensor, rows: Branches, parents: Sequence[int], answers: Sequence[Tokens]) -> Tensor:
+        hidden, _ = rows.read(parents, [answer[:-1] or answer for answer in answers])
+        states = torch.cat([torch.cat([last[at, None], hidden[at]])[: len(x)] for at, x in enumerate(answers)])
+        targets = torch.tensor([token for answer in answers for token in answer], device=states.device)
+        parts = zip(states.split(512), targets.split(512), strict=True)
+        losses = torch.cat([ops.cross_entropy(ops.linear(x, self.table).float(), y) for x, y in parts]).cpu()
+        return torch.stack([part.sum() for part in losses.split(list(map(len, answers)))])
+
+    def _best(self, hidden: Tensor, tokens: list[int]) -> int:
+        return tokens[int((self.table[tokens] @ hidden).argmax())]
+
+
+def _advance(rows: Branches, going: list[int], tokens: list[int]) -> tuple[Tensor, Branches]:
+    hidden, rows = rows.read(going, [[tokens[row]] for row in going])
+    return hidden[:, 0], rows

@@ -1,0 +1,85 @@
+"""Every width against every penalty, and the check of that against direct fits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import numpy as np
+
+from nestling.errors import InputError
+from nestling.theory.equivalent import equivalent_errors
+from nestling.theory.setting import Setting, check_count
+from nestling.theory.simulation import MOST_RUNS, Progress, check_sweep, simulate, sweep
+
+MOST_CELLS = 2500
+_PEAK_REACH, _PEAK_HEIGHT = 2, 1.5
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The MLP's `errors` [W,P], by `method` "equivalent" or "simulation". `direct` has a separate fit for each cell."""
+
+    setting: Setting
+    widths: list[int]
+    penalties: list[float]
+    errors: np.ndarray
+    method: str
+    seconds: float
+    direct: np.ndarray | None = None
+    direct_seconds: float | None = None
+
+    @property
+    def best(self) -> tuple[int, float]:
+        row, column = np.unravel_index(self.errors.argmin(), self.errors.shape)
+        return self.widths[row], self.penalties[column]
+
+    @property
+    def at_peak(self) -> np.ndarray:
+        """Cells [W,P] within a factor of 2 of m = n, at penalties that leave the error there half above its ends'."""
+        near = np.abs(np.log(np.array(self.widths) / self.setting.contexts)) < np.log(_PEAK_REACH)
+        return near[:, None] & (self.errors.max(0) > _PEAK_HEIGHT * self.errors[[0, -1]].max(0))
+
+
+def width_penalty_grid(
+    setting: Setting,
+    widths: Sequence[int] | None = None,
+    penalties: Sequence[float] | None = None,
+    *,
+    runs: int = 1,
+    check: bool = False,
+    seed: int = 0,
+    progress: Progress = lambda description, share: None,
+) -> Grid:
+    """By the deterministic equivalent where it holds, or else by a simulation whose cells share their work.
+
+    By default there are ten widths from n / 8 to 4 n, and ten penalties. `check` also fits each cell by itself.
+    """
+    if widths is None:
+        widths = np.ceil(setting.contexts * np.geomspace(1 / 8, 4, 10)).astype(int).tolist()
+    if penalties is None:
+        usual = np.logspace(-6, 3, 10) if setting.paper == "a" else np.logspace(-6, 3, 10) / setting.contexts
+        penalties = [float(f"{penalty:.2g}") for penalty in usual]
+    widths, penalties = sorted(set(widths or ())), sorted(set(penalties))
+    if not 0 < len(widths) * len(penalties) <= MOST_CELLS:
+        raise InputError(f"a grid has from 1 to {MOST_CELLS:,} cells, not {len(widths) * len(penalties):,}")
+    check_count("runs", runs, 1, MOST_RUNS)
+    cells = [setting.changed(width=width, penalty=penalty) for width in widths for penalty in penalties]
+    method = "equivalent" if setting.activation == "relu" and not setting.step else "simulation"
+    if check:
+        check_sweep(cells, runs)
+    started, errors = perf_counter(), []
+    if method == "simulation":
+        errors.append([one.mean("mlp") for one in sweep(cells, runs, models=["mlp"], seed=seed, progress=progress)])
+    for run in range(runs if method == "equivalent" else 0):
+        progress(f"run {run + 1} of {runs}", run / runs)
+        errors.append(equivalent_errors(setting, widths, penalties, seed, run).ravel().tolist())
+    grid = Grid(
+        setting, widths, penalties, np.mean(errors, 0).reshape(len(widths), -1), method, perf_counter() - started
+    )
+    if not check:
+        return grid
+    started, direct = perf_counter(), list[float]()
+    for cell in cells:
+        progress("fitting each cell", len(direct) / len(cells))
+        direct.append(simulate(cell, runs, models=["mlp"], seed=seed).mean("mlp"))
+    return replace(grid, direct=np.reshape(direct, grid.errors.shape), direct_seconds=perf_counter() - started)

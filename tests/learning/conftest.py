@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from tests.cli.conftest import cli, model  # noqa: F401
+from tests.graft.tiny import save_pretrained
+
+FIRST = [(f"{word} {n}", label) for word, label in (("aaaa", "red"), ("zzzz", "red wine")) for n in range(6)]
+SECOND = [(f"{word} {n}", label) for word, label in (("????", "=1+1"), ("mmmm", "blue")) for n in range(6)]
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    torch.manual_seed(0)
+    return save_pretrained(tmp_path_factory.mktemp("base"), chat=True, hidden_size=32, intermediate_size=64)
+
+
+def write_rows(path, rows, header="input,answer"):
+    path.write_text("\n".join([header, *(",".join(row) for row in rows)]) + "\n")
+    return path

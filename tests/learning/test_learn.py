@@ -1,0 +1,169 @@
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from nestling import Reader
+from nestling.data.answers import Row
+from nestling.errors import InputError
+from nestling.models import fingerprint
+from nestling.models.stack import Stack
+from nestling.reader.learning.decoding import Decoder, Trie
+from nestling.reader.learning.examples import Passes, Speller, answer_losses
+from nestling.reader.learning.taught import Taught
+from nestling.reader.learning.teaching import Teacher, Teaching
+from tests.learning.conftest import FIRST, SECOND, write_rows
+from tests.training.small_run import TEXT
+
+OPTIONS = {"readout": {}, "least_squares": {"epochs": 30}, "gradient": {"epochs": 15, "rate": 0.05}}
+INPUTS, ANSWERS = map(list, zip(*FIRST + SECOND, strict=True))
+
+
+@pytest.mark.parametrize("method", OPTIONS)
+def test_separate_runs_through_one_file_equal_one_run(cli, base, tmp_path, method):
+    reader, flags = Reader(base), [x for name, value in OPTIONS[method].items() for x in (f"--{name}", value)]
+    before = fingerprint(reader.model)
+    for rows in (FIRST, SECOND):
+        reader.learn(rows, method, **OPTIONS[method])
+        file = write_rows(tmp_path / "rows.csv", rows)
+        result = cli("learn", base, file, "--memory", "m", "--method", method, *flags, "--json").json()
+    assert (result["examples"], result["labels"], result["new_labels"]) == (12, 4, 2)
+    torch.testing.assert_close(Reader(base, "m").taught.tensors(), reader.taught.tensors(), rtol=0, atol=0)
+    predicted = cli("predict", base, write_rows(file, FIRST + SECOND), "--memory", "m", "--json").json()["predictions"]
+    assert predicted == reader.predict(INPUTS) and predicted[12:] == ANSWERS[12:]
+    assert method != "readout" or predicted == ANSWERS
+    assert fingerprint(reader.model) == before and b"aaaa" not in (tmp_path / "m").read_bytes()
+
+
+def test_least_squares_disturbs_earlier_inputs_least(base):
+    def disturbance(method, **options):
+        reader = Reader(base)
+        reader.learn(FIRST, "least_squares", epochs=5)
+        earlier = reader.taught
+        reader.learn(SECOND, method, **options)
+        step, moments = reader.taught.changes[2, "down"] - earlier.changes[2, "down"], earlier.moments[2, "down"]
+        return float((step @ moments * step).sum() / step.square().sum())
+
+    assert disturbance("least_squares", protection=100) < disturbance("least_squares") < 0.3 * disturbance("gradient")
+
+
+@pytest.mark.parametrize("rank", [None, 8])
+def test_a_step_follows_the_gradient_of_the_answers_and_slower_levels_wait(base, rank):
+    reader = Reader(base, settings={"levels": (8, 16), "level_rank": rank})
+    model, example = reader.model, Speller(reader.tokenizer).example(Row(*FIRST[0]))
+    teacher = Teacher(model, Taught(), Teaching(rule="gradient", rate=1e-3))
+    batch = Passes(1).batch(teacher.stack, [example])
+    change = torch.zeros_like(teacher.changes[1, "down"], requires_grad=True)
+    cache, model.frozen = model.new_cache(), True
+    cache.progress.learned["change.1.down.0"] = change[None]
+    ids = torch.tensor([example.ids])
+    model.score(ids[:, :-1], ids[:, 1:], cache)[0, -example.answered :].mean().backward()
+    with teacher.lesson():
+        loss = teacher.step([batch], 1.0, is_last=False)
+        assert answer_losses(teacher.stack, batch).mean() < loss
+        torch.testing.assert_close(
+            teacher.changes[1, "down"], -1e-3 * change.grad / (change.grad.abs() + 1e-8), atol=1e-5, rtol=0
+        )
+        assert not teacher.changes[2, "down"].any()
+        teacher.step([batch], 1.0, is_last=False)
+        assert teacher.changes[2, "down"].any()
+
+
+def test_decoding_agrees_with_the_model_row_by_row(base):
+    reader = Reader(base, settings={"levels": ()})
+    stack, generator = Stack(reader.model), torch.Generator().manual_seed(0)
+    prompts = [torch.randint(300, (size,), generator=generator).tolist() for size in (3, 9, 4, 9, 1)]
+    labels = [[5, 1], [5, 6, 1], [5, 6, 7, 1], [8, 1], [9, 9, 1], [9, 8, 1]]
+    decoder = Decoder(stack.root(), stack.head.weight)
+
+    def logs(ids):
+        return reader.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+    def greedy(prompt, path=()):
+        allowed = [x[len(path)] for x in labels if tuple(x[: len(path)]) == path and len(x) > len(path)]
+        return (
+            greedy(prompt, (*path, max(allowed, key=logs([*prompt, *path])[-1].__getitem__))) if allowed else list(path)
+        )
+
+    losses = [[-logs(p + x)[range(len(p) - 1, len(p + x) - 1), x].sum().item() for x in labels] for p in prompts]
+    assert dict(decoder.constrained(prompts, [Trie.of(labels)] * 5)) == {
+        at: labels.index(greedy(p)) for at, p in enumerate(prompts)
+    }
+    assert dict(decoder.likeliest(prompts, labels)) == {at: row.index(min(row)) for at, row in enumerate(losses)}
+    assert dict(decoder.losses(prompts, labels[:5])) == pytest.approx({at: losses[at][at] for at in range(5)}, abs=1e-4)
+    for at, ids in decoder.free(prompts, 3, lambda token: False):
+        assert logs(prompts[at] + ids)[-4:-1].argmax(1).tolist() == ids
+
+
+def test_long_answers_go_to_the_levels_and_come_back_freely(base):
+    reader, rows = Reader(base), [("aaaa", "a b c d e f g"), ("zzzz", "z y x w v u t")]
+    learned = reader.learn(rows, epochs=150)
+    assert (learned.method, learned.labels) == ("least_squares", 0)
+    assert reader.predict(["aaaa", "zzzz"]) == [answer for _, answer in rows]
+    assert reader.generate("aaaa\nAnswer:", 30).startswith(" a b c d")
+    with pytest.raises(InputError, match="no labels"):
+        reader.predict(["aaaa"], "labels")
+
+
+def test_reading_and_learning_share_a_file_and_leave_each_other_alone(base, model, tmp_path):  # a graft and a Hope
+    for source in (base, model):
+        reader = Reader(source)
+        reader.read(TEXT[:600])
+        stream = reader.cache.state_dict()
+        reader.learn(FIRST, "least_squares", epochs=3)
+        torch.testing.assert_close(reader.cache.state_dict(), stream, rtol=0, atol=0)
+        taught, predicted = reader.taught.tensors(), reader.predict(INPUTS, "score")
+        reader.read(TEXT[:2000])
+        reader.save(tmp_path / "m")
+        again = Reader(source, tmp_path / "m")
+        torch.testing.assert_close(again.taught.tensors(), taught, rtol=0, atol=0)
+        assert again.predict(INPUTS, "score") == predicted
+        assert again.learn(SECOND).method == "least_squares"
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("input,label\na,b\n", "a column called input, and one called answer"),
+        ("input,answer\na,b\n\nc, \n", "line 4 has an empty answer"),
+        ("input,answer\n", "no rows"),
+        ("input,answer\n" + "? " * 3000 + ",b\n", "line 2 has"),
+    ],
+    ids=["column", "empty", "none", "long"],
+)
+def test_bad_rows_are_named_and_the_memory_stays(cli, base, tmp_path, text, named):
+    cli("learn", base, write_rows(tmp_path / "rows.csv", FIRST), "--memory", "m")
+    before = (tmp_path / "m").read_bytes()
+    (tmp_path / "rows.csv").write_text(text)
+    assert named in cli("learn", base, "rows.csv", "--memory", "m").refusal()
+    assert (tmp_path / "m").read_bytes() == before
+
+
+def test_near_twins_are_reported_and_formulas_stay_text(cli, base, tmp_path):
+    cli("learn", base, write_rows(tmp_path / "rows.csv", FIRST), "--memory", "m")
+    (tmp_path / "more.jsonl").write_text(
+        "".join(json.dumps({"Input": x, "ANSWER": y}) + "\n" for x, y in [*SECOND, ("q", "Red  Wine")])
+    )
+    assert (
+        "line 13: the label 'Red  Wine' differs from 'red wine'"
+        in cli("learn", base, "more.jsonl", "--memory", "m").err
+    )
+    ask = ("predict", base, write_rows(tmp_path / "ask.csv", [("???? 1",)], "input"), "--memory", "m")
+    assert cli(*ask).out == "'=1+1\n"
+    assert cli(*ask, "--out", "out.csv", "--json").json() == {"predictions": ["=1+1"]}
+    assert (tmp_path / "out.csv").read_text() == "input,prediction\n???? 1,'=1+1\n"
+
+
+@pytest.mark.parametrize("name", ["taught.readout.sums", "taught.change.2.up", "taught.other", "labels"])
+def test_a_damaged_file_is_refused(base, tmp_path, name):
+    reader = Reader(base)
+    reader.learn(FIRST)
+    reader.learn(FIRST, "gradient")
+    reader.save(path := tmp_path / "m")
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() | ({"taught": '{"labels": [1]}'} if name == "labels" else {})
+    save_file(load_file(path) | ({} if name == "labels" else {name: torch.zeros(3)}), tmp_path / "bad", metadata)
+    with pytest.raises(InputError, match="damaged"):
+        Reader(base, tmp_path / "bad")
