@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from nestling.cli.compare import compare
+from nestling.cli.continual import continual
 from nestling.cli.options import (
     Assignments,
     Levels,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Judge a model beside its controls, or designs against each other.", rich_markup_mode=None)
 app.command()(compare)
+app.command()(continual)
 
 Files = Annotated[list[Path], Argument(help="Text files or folders.")]
 Lengths = Annotated[str, Option(help="The prompts' lengths in tokens.")]

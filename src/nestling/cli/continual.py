@@ -1,0 +1,64 @@
+"""`nestling eval continual`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from nestling.cli.learn import AnswerColumn, InputColumn
+from nestling.cli.options import Model, parse_list
+from nestling.cli.output import JsonFlag, print_json, print_tables, progress_bar, say
+from nestling.cli.process import prepare_process
+from nestling.errors import InputError
+from nestling.files import write_json
+
+
+def continual(
+    model: Model,
+    data: Annotated[
+        Path, Argument(help="Your own table, or a folder of CLINC150, Banking77, DBpedia or translations.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the runs and the page. Run again to resume.")],
+    methods: Annotated[str | None, Option(help="Some of learn,gaussian,least_squares,levels1,lora,ewc,...")] = None,
+    test: Annotated[Path | None, Option(metavar="FILE", help="Test rows, instead of some of your table's.")] = None,
+    input_column: InputColumn = "input",
+    answer_column: AnswerColumn = "answer",
+    tasks: Annotated[int | None, Option(help="How many groups the classes come in.")] = None,
+    shots: Annotated[int | None, Option(help="Training rows of each class (10 by default).")] = None,
+    test_rows: Annotated[int | None, Option(help="Test rows in all (600 by default, or 100 translations).")] = None,
+    orders: Annotated[int | None, Option(help="Class orders for the final accuracy (2 by default).")] = None,
+    tune_tasks: Annotated[int | None, Option(help="Tasks in a tuning run (3 by default).")] = None,
+    matrix_rows: Annotated[int | None, Option(help="Test rows of each class in the matrix (2 by default).")] = None,
+    languages: Annotated[str | None, Option(help="Two columns to translate from, in the order of learning.")] = None,
+    target: Annotated[str, Option(help="The column to translate into.")] = "english",
+    epochs: Annotated[int, Option(help="Passes over a task, for every method that takes gradients.")] = 2,
+    depth: Annotated[int, Option(help="How many of the top layers those methods train.")] = 6,
+    as_json: JsonFlag = False,
+) -> None:
+    """Learn classes or languages one after another, beside the usual baselines."""
+    for_classes = {"test": test, "tasks": tasks, "shots": shots, "orders": orders}
+    for_classes |= {"tune_tasks": tune_tasks, "matrix_rows": matrix_rows}
+    if languages and (idle := [name for name, value in for_classes.items() if value is not None]):
+        raise InputError(f"--{idle[0].replace('_', '-')} is for classes, and cannot go with --languages")
+    given = for_classes | {"methods": methods and parse_list(methods), "test_rows": test_rows}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    options |= {"out": out, "epochs": epochs, "depth": depth}
+    prepare_process()
+    from nestling.evals.continual import class_incremental, continual_translation, page
+
+    results: Any
+    with progress_bar() as update:
+        if languages:
+            results = continual_translation(
+                model, data, parse_list(languages), target=target, progress=update, **options
+            )
+        else:
+            results = class_incremental(model, data, columns=(input_column, answer_column), progress=update, **options)
+    write_json(out / "continual.json", asdict(results))
+    page.write_report(out / "continual.html", results)
+    if as_json:
+        print_json(asdict(results))
+    else:
+        print_tables(page.tables(results))
+        say(f"The page is {out / 'continual.html'}")

@@ -1,0 +1,83 @@
+"""The baselines that train LoRA, in the layers that the levels learn in and on the same batches."""
+
+import copy
+from collections.abc import Sequence
+from random import Random
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+
+from nestling.data.answers import Row
+from nestling.evals.continual.learners import Learner, Workbench
+from nestling.models import GraftForCausalLM
+from nestling.reader.learning.examples import Example, answer_losses, shuffled_batches
+
+RANK = 16
+_MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_FISHER_EXAMPLES = 32
+
+
+class Lora(Learner):
+    """One adapter, trained on each task in turn. With a `strength`, EWC holds it near what earlier tasks left."""
+
+    def __init__(self, bench: Workbench, rate: float, strength: float = 0.0, epochs: int | None = None) -> None:
+        super().__init__(bench)
+        self.rate, self.strength, self.epochs = rate, strength, epochs or bench.teaching.epochs
+        source, rank = bench.model.backbone, min(RANK, bench.model.config.hidden_size)
+        backbone = copy.deepcopy(source, {id(weight): weight for weight in source.parameters()})  # shares the weights
+        layers = bench.teaching.layers(bench.model)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(bench.teaching.seed)
+            inject_adapter_in_model(
+                LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_MATRICES, layers_to_transform=layers), backbone
+            )
+        self.pupil = bench.pupil(GraftForCausalLM(bench.model.config.changed(lora_rank=rank, memory=None), backbone))
+        self.weights = [weight for weight in backbone.parameters() if weight.requires_grad]
+        self.fisher = [torch.zeros_like(weight) for weight in self.weights]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights) * (2 if self.strength else 1)
+
+    def learn(self, rows: Sequence[Row]) -> None:
+        super().learn(rows)
+        examples, teaching = list(map(self.pupil.speller.example, rows)), self.bench.teaching
+        for share in self.bench.passes.prepare(self.pupil.stack, examples):
+            self.bench.progress("reading the examples", share)
+        batches = shuffled_batches(examples, teaching.batch_size, self.epochs, teaching.seed)
+        optimizer, anchors = torch.optim.Adam(self.weights, fused=True), [x.detach().clone() for x in self.weights]
+        for number, some in enumerate(batches):
+            optimizer.param_groups[0]["lr"] = self.rate * (1 - number / len(batches))
+            gradients = self._gradients(some)
+            for weight, gradient, fisher, anchor in zip(self.weights, gradients, self.fisher, anchors, strict=True):
+                weight.grad = gradient.addcmul_(fisher, weight.detach() - anchor, value=self.strength)
+            optimizer.step()
+            self.bench.progress("training LoRA", (number + 1) / len(batches))
+        sample = Random(teaching.seed).sample(examples, min(_FISHER_EXAMPLES, len(examples)) if self.strength else 0)
+        for example in sample:
+            for fisher, gradient in zip(self.fisher, self._gradients([example]), strict=True):
+                fisher.addcmul_(gradient, gradient, value=example.answered**2 / len(sample))
+
+    @torch.enable_grad()
+    def _gradients(self, examples: Sequence[Example]) -> Sequence[torch.Tensor]:
+        batch = self.bench.passes.batch(self.pupil.stack, examples)
+        return torch.autograd.grad(answer_losses(self.pupil.stack, batch).mean(), self.weights)
+
+
+class Joint(Lora):
+    """All tasks at once, for twice the passes. It keeps every example, and trains when it is first asked."""
+
+    def __init__(self, bench: Workbench, rate: float) -> None:
+        super().__init__(bench, rate, epochs=2 * bench.teaching.epochs)
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(len((row.input + row.answer).encode()) for row in self.stored)
+
+    def learn(self, rows: Sequence[Row]) -> None:
+        self.stored += rows
+
+    def choose(self, rows: Sequence[Row]) -> list[str]:
+        if not self.labels:
+            super().learn(sorted(self.stored))
+        return super().choose(rows)

@@ -1,0 +1,100 @@
+"""Continual results as tables, and as a page with plots."""
+
+from pathlib import Path
+from statistics import fmean
+
+from nestling import stats
+from nestling.evals.continual.classes import ClassResults, MethodResult
+from nestling.evals.continual.translation import Score, TranslationResults
+from nestling.report.pages import write_page
+from nestling.report.plots import svg_lines
+from nestling.report.tables import Table, with_interval
+
+
+def tables(results: ClassResults | TranslationResults) -> list[Table]:
+    return _class_tables(results) if isinstance(results, ClassResults) else _translation_tables(results)
+
+
+def write_report(path: Path, results: ClassResults | TranslationResults) -> None:
+    found, charts = tables(results), {}
+    if isinstance(results, ClassResults) and (staged := [x for x in results.methods.values() if x.matrix]):
+        for heading, pick in (("On all tasks so far", fmean), ("On the first task", lambda row: row[0])):
+            lines = {x.title: [(done, pick(row)) for done, row in enumerate(x.matrix, 1)] for x in staged}
+            charts[heading] = svg_lines(lines, x_label="tasks learned", y_label="accuracy")
+        found += map(_matrix, staged)
+    write_page(path, "tables.html", title="Continual learning", tables=found, charts=charts)
+
+
+def _class_tables(results: ClassResults) -> list[Table]:
+    first, leader = next(iter(results.methods.items()))
+    rows = [
+        [
+            *(x.title, _mean(x.right, ".1%"), " ".join(f"{value:.1%}" for value in x.accuracy)),
+            "" if x is leader else _mean([a - b for a, b in zip(leader.right, x.right, strict=True)], "+.1%"),
+            *("" if x.forgetting is None else f"{x.forgetting:.1%}", f"{x.bytes:,}", f"{x.stored_examples:,}"),
+            _options(x.chosen),
+        ]
+        for x in results.methods.values()
+    ]
+    header = [
+        "method",
+        "accuracy",
+        "by order",
+        f"{first} less this",
+        "forgetting",
+        "bytes",
+        "examples kept",
+        "tuned to",
+    ]
+    title = f"{results.name}: {results.classes} classes in {results.tasks} tasks, {results.train_rows:,} training rows"
+    note = (
+        f"Brackets hold 95% bootstrap intervals over the {results.test_rows:,} test rows, paired in the difference. "
+        "A read-out on frozen features is no evidence for continuum memory."
+    )
+    return [Table(title, header, rows, note).without_empty_columns()]
+
+
+def _matrix(result: MethodResult) -> Table:
+    count = len(result.matrix)
+    rows = [
+        [str(done), *(f"{x:.0%}" for x in row), *[""] * (count - done)] for done, row in enumerate(result.matrix, 1)
+    ]
+    return Table(f"Accuracy matrix: {result.title}", ["after task", *(str(task + 1) for task in range(count))], rows)
+
+
+def _translation_tables(results: TranslationResults) -> list[Table]:
+    found = []
+    for at, language in enumerate(results.languages):
+        rows = [["base model", "", *_cells(results.base[at])[:2], ""]]
+        for x in results.methods.values():
+            rows += [[x.title, "alone", *_cells(x.alone[at])], [x.title, "both", *_cells(x.both[at])]]
+        found.append(
+            Table(f"{language}, learned {('first', 'second')[at]}", ["method", "", "chrF", "loss", "gain"], rows)
+        )
+    rows = [
+        [
+            x.title,
+            "nothing was learned" if x.retained is None else with_interval(x.retained, x.retained_interval, ".0%"),
+            *(f"{x.bytes:,}", f"{x.stored_examples:,}", _options(x.chosen)),
+        ]
+        for x in results.methods.values()
+    ]
+    note = (
+        f"Each language has {results.train_rows:,} training and {results.test_rows:,} test rows, and stands in for "
+        "the paper's Manchu or Kalamang. Gain is the references' loss given a mismatched source, less that given the "
+        "true one, less the same for the base model. Brackets hold 95% bootstrap intervals."
+    )
+    header = ["method", "gain retained", "bytes", "examples kept", "tuned to"]
+    return [*found, Table(f"What remains of {results.languages[0]}", header, rows, note)]
+
+
+def _cells(score: Score) -> list[str]:
+    return [f"{score.chrf:.1f}", f"{score.loss:.3f}", with_interval(score.gain, score.gain_interval, "+.3f")]
+
+
+def _mean(values: list[float], form: str) -> str:
+    return with_interval(fmean(values), stats.mean_interval(values), form)
+
+
+def _options(chosen: dict[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in chosen.items())

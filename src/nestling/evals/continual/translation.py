@@ -1,0 +1,158 @@
+"""Two languages into a third: each alone, and one after the other.
+
+A model that only learns the style of the references lowers their loss too. So a language's gain is how much more its
+true source helps than a mismatched one, beyond what it did for the untaught model.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from nestling import stats
+from nestling.data.answers import Row, read_rows
+from nestling.errors import InputError, needs_extra
+from nestling.evals.continual.learners import Learner, Workbench
+from nestling.evals.continual.methods import TRANSLATION_METHODS, chosen_methods, open_bench
+from nestling.models.level_config import check_count
+from nestling.reader.learning.teaching import Progress, Teaching
+from nestling.training.sweep import Result, Run, sweep
+
+USUAL_METHODS = ("learn", "levels1", "in_context")
+_TUNING_SHARE, _VALID_ROWS, _LONGEST_TRANSLATION = 4, 20, 64
+
+
+class Language(NamedTuple):
+    train: list[Row]
+    valid: list[Row]
+    test: list[Row]
+
+
+@dataclass(frozen=True)
+class Score:
+    """Losses and gains are in nats a token of the references."""
+
+    chrf: float
+    loss: float
+    gain: float
+    gain_interval: stats.Interval | None
+
+
+@dataclass(frozen=True)
+class MethodResult:
+    """Each language `alone` and after `both`. `retained` is a share of the first's gain, if that is clear of 0."""
+
+    title: str
+    chosen: dict[str, Any]
+    alone: list[Score]
+    both: list[Score]
+    retained: float | None
+    retained_interval: stats.Interval | None
+    bytes: int
+    stored_examples: int
+
+
+@dataclass(frozen=True)
+class TranslationResults:
+    languages: list[str]
+    train_rows: int
+    test_rows: int
+    base: list[Score]
+    methods: dict[str, MethodResult]
+
+
+def continual_translation(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    languages: Sequence[str],
+    *,
+    out: str | os.PathLike[str],
+    target: str = "english",
+    methods: Sequence[str] | None = None,
+    test_rows: int = 100,
+    progress: Progress = lambda description, share: None,
+    **teaching: Any,
+) -> TranslationResults:
+    """`data` holds train.csv, valid.csv and test.csv, with a column for each language. Runs what `out` lacks."""
+    with needs_extra("eval", "chrF"):
+        import sacrebleu  # noqa: F401
+    if len(languages) != 2:
+        raise InputError(f"--languages takes two columns, not {len(languages)}")
+    check_count("test_rows", test_rows)
+    chosen = chosen_methods(methods or USUAL_METHODS, TRANSLATION_METHODS)
+    pair = [_read(Path(data), name, target, half, test_rows) for half, name in enumerate(languages)]
+    bench, identity = open_bench(model, Teaching(**teaching))
+    identity["data"] = hashlib.sha256(
+        json.dumps([row[:2] for x in pair for part in x for row in part]).encode()
+    ).hexdigest()
+
+    def run(name: str, stages: list[dict[str, Any]]) -> list[Result]:
+        runs = [Run(f"{name}, {stage['stage']}", identity | {"method": name} | stage) for stage in stages]
+        return sweep(partial(_run, bench, pair), runs, Path(out) / "runs", progress=progress)
+
+    base, results = run("base", [{"stage": "test", "options": {}, "learned": []}])[0]["marks"][0], {}
+    for name, method in chosen.items():
+        valid = [x["loss"] for x in run(name, [{"stage": "tuning", "options": dict(x)} for x in method.candidates])]
+        best = dict(method.candidates[valid.index(min(valid))])
+        both, second = run(name, [{"stage": "test", "options": best, "learned": order} for order in ([0, 1], [1])])
+        alone, after = [both["marks"][0][0], second["marks"][0][0]], both["marks"][1]
+        before, left = (_gains(marks, base[0]) for marks in (alone[0], after[0]))
+        is_clear = (stats.mean_interval(before) or (0, 0))[0] > 0
+        results[name] = MethodResult(
+            *(method.title, best, list(map(_score, alone, base)), list(map(_score, after, base))),
+            retained=fmean(left) / fmean(before) if is_clear else None,
+            retained_interval=stats.ratio_interval(left, before) if is_clear else None,
+            **{key: both[key] for key in ("bytes", "stored_examples")},
+        )
+    return TranslationResults(
+        list(languages), len(pair[0].train), len(pair[0].test), list(map(_score, base, base)), results
+    )
+
+
+def _read(folder: Path, source: str, target: str, half: int, test_rows: int) -> Language:
+    """The languages share their references, so each trains on its own half of the rows."""
+    train, valid, test = (
+        read_rows(folder / f"{part}.csv", True, source, target) for part in ("train", "valid", "test")
+    )
+    if min(len(train), len(test), test_rows) < 2:
+        raise InputError(f"{folder} needs two rows or more for training, and for testing")
+    return Language(train[half::2], valid[:_VALID_ROWS], test[:test_rows])
+
+
+def _run(bench: Workbench, pair: list[Language], settings: dict[str, Any], _: Path, progress: Progress) -> Result:
+    bench.progress, name = progress, settings["method"]
+    learner = Learner(bench) if name == "base" else TRANSLATION_METHODS[name].make(bench, **settings["options"])
+    if settings["stage"] == "tuning":
+        for language in pair:
+            learner.learn(language.train[::_TUNING_SHARE])
+        return {"loss": fmean(learner.losses([row for language in pair for row in language.valid]))}
+    marks, order = [], settings["learned"]
+    for done, number in enumerate(order, 1):
+        learner.learn(pair[number].train)
+        marks.append([_marks(learner, pair[at].test) for at in order[:done]])
+    marks = marks or [[_marks(learner, language.test) for language in pair]]
+    return {"marks": marks, "bytes": learner.nbytes, "stored_examples": len(learner.stored)}
+
+
+def _marks(learner: Learner, rows: list[Row]) -> dict[str, Any]:
+    from sacrebleu import corpus_chrf
+
+    mismatched = [row._replace(input=rows[at - 1].input) for at, row in enumerate(rows)]
+    written = learner.generate(rows, _LONGEST_TRANSLATION)
+    chrf = corpus_chrf(written, [[row.answer for row in rows]]).score
+    return {"chrf": chrf, "true": learner.losses(rows), "mismatched": learner.losses(mismatched)}
+
+
+def _gains(marks: dict[str, Any], base: dict[str, Any]) -> list[float]:
+    losses = zip(marks["mismatched"], marks["true"], base["mismatched"], base["true"], strict=True)
+    return [(wrong - true) - (base_wrong - base_true) for wrong, true, base_wrong, base_true in losses]
+
+
+def _score(marks: dict[str, Any], base: dict[str, Any]) -> Score:
+    gains = _gains(marks, base)
+    return Score(marks["chrf"], fmean(marks["true"]), fmean(gains), stats.mean_interval(gains))
