@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-builds test-install test-network install
+.PHONY: demo test test-builds test-install test-kernels test-network install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,10 @@ test-builds: $(INSTALLED)
 # Installing with no compiler, and running on the oldest transformers. Needs a package index.
 test-install: $(INSTALLED)
 	$(BIN)/pytest -q tests/install -m install
+
+# The Triton kernels on every case of the oracle, and compiled at their largest sizes. Needs no GPU.
+test-kernels: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/cuda -m kernels --numprocesses auto --maxprocesses 4
 
 # Federations that are killed, traced, and split over network namespaces. Needs nginx, strace, iproute2 and root.
 test-network: $(INSTALLED)

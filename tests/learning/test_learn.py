@@ -38,15 +38,15 @@ def test_separate_runs_through_one_file_equal_one_run(cli, base, tmp_path, metho
 
 
 def test_least_squares_disturbs_earlier_inputs_least(base):
-    def disturbance(method, **options):
+    def disturbance(method):
         reader = Reader(base)
         reader.learn(FIRST, "least_squares", epochs=5)
         earlier = reader.taught
-        reader.learn(SECOND, method, **options)
+        reader.learn(SECOND, method)
         step, moments = reader.taught.changes[2, "down"] - earlier.changes[2, "down"], earlier.moments[2, "down"]
         return float((step @ moments * step).sum() / step.square().sum())
 
-    assert disturbance("least_squares", protection=100) < disturbance("least_squares") < 0.3 * disturbance("gradient")
+    assert disturbance("least_squares") < 0.3 * disturbance("gradient")
 
 
 @pytest.mark.parametrize("rank", [None, 8])

@@ -39,11 +39,11 @@ def _facts(model: NestlingForCausalLM, batch: int) -> dict[str, Any]:
     return {"parameters": parameters(model), "batch": batch, "backend": model.backend}
 
 
-def train(length: int, sizes: Sizes, **options: Any) -> Workload:
+def train(length: int, sizes: Sizes, batch: int | None = None, **options: Any) -> Workload:
     """Forward, backward and AdamW. A run takes as many steps along one stream as its slowest level needs to update."""
     model = build(sizes, **options).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    batch = min(MAX_BATCH, max(1, STEP_TOKENS // length))
+    batch = batch or min(MAX_BATCH, max(1, STEP_TOKENS // length))
     steps = -(-max(model.config.levels, default=1) // length)
     ids = torch.randint(model.config.vocab_size, (steps, batch, length + 1))
     stream = model.new_cache(batch) if model.config.levels else None

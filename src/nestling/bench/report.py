@@ -69,6 +69,8 @@ def _ratios(result: Json) -> str:
 
 def _remarks(result: Json) -> str:
     remarks = [f"{result['parameters']:,} parameters"] if "parameters" in result else []
+    if "peak_gpu_bytes" in result:
+        remarks.append(f"{result['peak_gpu_bytes'] / 2**20:,.0f} MiB at the peak")
     if "relative_error" in result:
         remarks.append(f"error {result['relative_error']:.1e}")
     if "bit_identical" in result:

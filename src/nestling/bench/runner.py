@@ -85,6 +85,7 @@ def machine() -> Json:
     return {
         "cpu": found[1] if found else platform.processor() or platform.machine(),
         "cores": os.cpu_count(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "instruction_set": ops.instruction_set(),
         "backend": ops.resolve_backend("auto", "cpu", torch.float32),
         "versions": {package: version for package in packages if (version := _version(package))},
@@ -99,6 +100,8 @@ def _version(package: str) -> str | None:
 
 
 def _obstacle(suite: Suite, contender: Contender) -> str | None:
+    if suite.needs_gpu and not torch.cuda.is_available():
+        return "there is no CUDA GPU"
     if suite.measure == "peak_bytes" and not peak.available():
         return "peak memory is measured on Linux only"
     if contender.package and not _version(contender.package):

@@ -64,3 +64,4 @@ class Suite:
     repeats: int = 7
     measure: Literal["seconds", "peak_bytes"] = "seconds"
     length_means: str = "length"
+    needs_gpu: bool = False

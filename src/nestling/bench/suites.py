@@ -6,14 +6,16 @@ from functools import partial
 from typing import Any
 
 from nestling import memory, ops
-from nestling.bench import lab_workloads, model_workloads, peers, workloads
+from nestling.bench import gpu_workloads, lab_workloads, model_workloads, peers, workloads
 from nestling.bench.spec import Contender, Suite, Workload
 from nestling.errors import InputError
 
 QUICK = ("scan", "layers")
+ON_GPU = ("gpu-titans", "gpu-hope", "gpu-train")
 
 TRAINED_MODEL = {"vocab_size": 4096, "hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 16}
 SMALL_MODEL = {"vocab_size": 4096, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+LARGE_MODEL = {"vocab_size": 32_000, "hidden_size": 1024, "num_hidden_layers": 23, "num_attention_heads": 16}
 LEVELS = (256, 1024)
 LAYER: dict[str, Any] = {"dim": 256, "heads": 4}
 
@@ -95,6 +97,32 @@ def _threads() -> tuple[Contender, ...]:
         ),
         Contender("hope training step", _TRAIN_HOPE.build),
     )
+
+
+def _on_gpu(name: str, build: Callable[..., Workload], versus: str | None = None, /, **options: Any) -> Contender:
+    return Contender(name, partial(gpu_workloads.on_gpu, build=build, **options), (versus,) if versus else ())
+
+
+def _gpu_suites() -> tuple[Suite, ...]:
+    layer, model = gpu_workloads.layer, partial(model_workloads.train, sizes=LARGE_MODEL, batch=4, backend="cuda")
+    peer = replace(
+        _on_gpu("titans-pytorch", gpu_workloads.titans_pytorch), note=peers.TITANS_NOTE, package="titans-pytorch"
+    )
+    titans = peer, _on_gpu("titans", layer, peer.name, name="titans", backend="cuda")
+    hope = (
+        _on_gpu("hope, torch compiled", gpu_workloads.compiled_layer, name="hope"),
+        _on_gpu("hope", layer, "hope, torch compiled", name="hope", backend="cuda"),
+    )
+    models = (
+        _on_gpu("attention", model, mixer="attention", levels=()),
+        _on_gpu("gated_delta, on fla's kernels", model, "attention", mixer="gated_delta", levels=()),
+        _on_gpu("hope", model, "attention", mixer="hope", levels=()),
+        _on_gpu("hope with levels", model, "attention", mixer="hope", levels=LEVELS),
+    )
+    layers = "on [8,T,1024], 16 heads, bfloat16, forward and backward"
+    descriptions = f"Titans {layers}", f"Hope {layers}", "Training steps of the 340m preset on 4 rows, bfloat16"
+    parts = zip(ON_GPU, descriptions, (titans, hope, models), strict=True)
+    return tuple(Suite(*part, lengths=(4096,), repeats=3, needs_gpu=True) for part in parts)
 
 
 _TRAIN_ATTENTION, _TRAIN_HOPE, _TRAIN_LEVELS = _models(model_workloads.train, TRAINED_MODEL)
@@ -204,12 +232,12 @@ _ALL = (
         measure="peak_bytes",
     ),
 )
-SUITES = {suite.name: suite for suite in _ALL}
+SUITES = {suite.name: suite for suite in (*_ALL, *_gpu_suites())}
 
 
-def choose(names: Sequence[str]) -> list[Suite]:
-    """Suites by name. No names means the quick ones, and "all" every one."""
-    names = [name.lower() for name in names or QUICK]
+def choose(names: Sequence[str], on_gpu: bool = False) -> list[Suite]:
+    """Suites by name. No names means the quick ones, or those of the GPU; and "all" every one."""
+    names = [name.lower() for name in names or (ON_GPU if on_gpu else QUICK)]
     if unknown := [name for name in names if name not in (*SUITES, "all")]:
         raise InputError(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}, or all")
     return [SUITES[name] for name in (SUITES if "all" in names else dict.fromkeys(names))]

@@ -108,9 +108,9 @@ def product(length: int, size: int, onednn: bool) -> Workload:
     return Workload(run, operations=2 * size**3)
 
 
-def sequence_layer(length: int, dim: int, module: nn.Module, backward: bool = True) -> Workload:
+def sequence_layer(length: int, dim: int, module: nn.Module, backward: bool = True, batch: int = BATCH) -> Workload:
     """A module that maps x [B,T,D] to outputs and a state."""
-    x, cotangent = torch.randn(BATCH, length, dim, requires_grad=backward), torch.randn(BATCH, length, dim)
+    x, cotangent = torch.randn(batch, length, dim, requires_grad=backward), torch.randn(batch, length, dim)
     leaves = {"x": x, **dict(module.named_parameters())}
 
     def run() -> Tensors:
@@ -118,7 +118,7 @@ def sequence_layer(length: int, dim: int, module: nn.Module, backward: bool = Tr
             y = module(x)[0]
         return differentiate(y, cotangent, leaves) if backward else {"out": y}
 
-    return Workload(run, BATCH * length, facts={"parameters": parameters(module)})
+    return Workload(run, batch * length, facts={"parameters": parameters(module)})
 
 
 def layer(length: int, name: str, dim: int, heads: int, backward: bool = True, **options: Any) -> Workload:

@@ -11,7 +11,7 @@ import typer
 from nestling import __version__
 from nestling.cli.bench import bench
 from nestling.cli.chat import chat
-from nestling.cli.check import check
+from nestling.cli.check import check, check_gpu
 from nestling.cli.eval import app as eval_app
 from nestling.cli.federate import app as federate_app
 from nestling.cli.generate import generate
@@ -28,7 +28,7 @@ from nestling.errors import InputError, RunFailed
 _UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, graft, read, generate, chat, learn, predict, inspect, check, bench):
+for command in (train, graft, read, generate, chat, learn, predict, inspect, check, check_gpu, bench):
     app.command()(command)
 app.add_typer(eval_app, name="eval")
 app.add_typer(federate_app, name="federate")

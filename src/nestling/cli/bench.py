@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from nestling.cli.options import Device
 from nestling.cli.output import JsonFlag, print_json, progress_bar, say, warn
 from nestling.errors import InputError
 
@@ -18,9 +19,10 @@ def bench(
     threads: Annotated[str | None, typer.Option(help="Numbers of threads, as in 1,2. By default torch's.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="Samples for each figure.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write SUITE.json and SUITE.png here, over older ones.")] = None,
+    device: Device = "auto",
     json: JsonFlag = False,
 ) -> None:
-    """Measure speed and peak memory on this CPU, beside baselines and peers.
+    """Measure speed and peak memory beside baselines and peers.
 
     \b
     scan           the gated delta rule against transformers', with its error
@@ -39,13 +41,21 @@ def bench(
     threads        one thread against two, and whether every bit agrees
     memory         every layer's peak memory
     titans-memory  peak memory against titans-pytorch
+    gpu-titans, gpu-hope, gpu-train   the cuda back end; the default with a GPU
     all            all of these
     """
     settings = _numbers("--lengths", lengths, 2**24), _numbers("--threads", threads, 1024), repeats
 
-    from nestling import bench as benchmarks
+    import torch
 
-    chosen, machine, reports = benchmarks.choose(suites or ()), benchmarks.machine(), {}
+    from nestling import bench as benchmarks
+    from nestling import ops
+
+    if (place := ops.choose_device(device)).type not in ("cpu", "cuda"):
+        raise InputError(f"there are benchmarks for cpu and cuda, but none for --device {device}")
+    if place.index is not None and place.type == "cuda":
+        torch.cuda.set_device(place)
+    chosen, machine, reports = benchmarks.choose(suites or (), place.type == "cuda"), benchmarks.machine(), {}
     if out is not None:
         _prepare_folder(out)
     if not json:

@@ -9,6 +9,8 @@ from typer import Argument, Option
 
 from nestling.cli.options import (
     Assignments,
+    Backend,
+    Device,
     Levels,
     MaxNewTokens,
     Model,
@@ -37,13 +39,15 @@ def chat(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Talk with a model, which with --memory remembers between runs.
 
     The memory is saved after every reply. End with Ctrl-D or Ctrl-C.
     """
-    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments))
+    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
     if not reader.tokenizer.chat_template:
         warn(f"Warning: {model} has no chat template, so the turns are plain lines")
     replies, on_text = [], None if as_json else partial(say, end="")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from nestling.cli.options import Assignments, ConfigFile, Workers, parse_assignments, parse_list, parse_numbers
+from nestling.cli.options import Assignments, ConfigFile, Device, Workers, parse_assignments, parse_list, parse_numbers
 from nestling.cli.output import JsonFlag, print_json, print_tables, progress_bar, say
 from nestling.cli.process import prepare_process
 
@@ -26,10 +26,16 @@ def compare(
     rates: Annotated[str | None, Option(help="The learning rates to try: 0.003,0.006,0.012")] = None,
     seeds: Annotated[int | None, Option(help="How many seeds to train at the best rate (3 by default).")] = None,
     workers: Workers = 1,
+    device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Train designs at equal parameters, tokens and tuning, and compare them on held-out text."""
-    train = {"preset": preset, "steps": steps, "config": parse_assignments(assignments)}
+    train = {
+        "preset": preset,
+        "steps": steps,
+        "device": None if device == "auto" else device,
+        "config": parse_assignments(assignments),
+    }
     given: dict[str, Any] = {
         "designs": {name: {"mixer": name} for name in parse_list(mixers or "")},
         "train": {name: value for name, value in train.items() if value is not None},

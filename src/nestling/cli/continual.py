@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from nestling.cli.learn import AnswerColumn, InputColumn
-from nestling.cli.options import Model, parse_list
+from nestling.cli.options import Device, Model, parse_list
 from nestling.cli.output import JsonFlag, print_json, print_tables, progress_bar, say
 from nestling.cli.process import prepare_process
 from nestling.errors import InputError
@@ -34,6 +34,7 @@ def continual(
     target: Annotated[str, Option(help="The column to translate into.")] = "english",
     epochs: Annotated[int, Option(help="Passes over a task, for every method that takes gradients.")] = 2,
     depth: Annotated[int, Option(help="How many of the top layers those methods train.")] = 6,
+    device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Learn classes or languages one after another, beside the usual baselines."""
@@ -43,7 +44,7 @@ def continual(
         raise InputError(f"--{idle[0].replace('_', '-')} is for classes, and cannot go with --languages")
     given = for_classes | {"methods": methods and parse_list(methods), "test_rows": test_rows}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    options |= {"out": out, "epochs": epochs, "depth": depth}
+    options |= {"out": out, "epochs": epochs, "depth": depth, "device": device}
     prepare_process()
     from nestling.evals.continual import class_incremental, continual_translation, page
 

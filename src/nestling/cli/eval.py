@@ -15,6 +15,8 @@ from nestling.cli.compare import compare
 from nestling.cli.continual import continual
 from nestling.cli.options import (
     Assignments,
+    Backend,
+    Device,
     Levels,
     Model,
     Sinks,
@@ -58,11 +60,13 @@ def needles(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Hide 7-digit numbers in FILES and ask for them, as RULER does."""
     sizes, found = parse_numbers("--lengths", lengths, int), find_files(files)
-    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
+    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
     from nestling import evals
 
     options: dict[str, Any] = {"tasks": parse_list(tasks), "trials": trials, "full_trials": full_trials, "seed": seed}
@@ -83,11 +87,13 @@ def babilong(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Spread the facts of bAbI stories through FILES and ask about them."""
     sizes, found, _ = parse_numbers("--lengths", lengths, int), find_files(files), find_files([questions])
-    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
+    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
     from nestling import evals
 
     options: dict[str, Any] = {"questions": questions, "trials": trials, "full_trials": full_trials, "seed": seed}
@@ -105,13 +111,15 @@ def stream(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure perplexity along each of FILES, from an empty memory."""
     found = find_files(files)
     if plot:
         check_writable("--plot", plot, (".png", ".svg", ".pdf"))
-    opened = _open(model, False, graft_settings(window, sinks, levels, assignments))
+    opened = _open(model, False, graft_settings(window, sinks, levels, assignments), device, backend)
     from nestling import evals
 
     with progress_bar() as update:
@@ -152,12 +160,14 @@ def tasks(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on tasks of lm-eval, fetched or from local files."""
     parts = [name.partition("=") for name in names]
     chosen = {name.strip(): Path(path).expanduser() if equals else None for name, equals, path in parts}
-    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments))
+    opened = _open(model, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
     from nestling import evals
 
     with redirect_stdout(sys.stderr):  # lm-eval prints as it goes.
@@ -174,11 +184,11 @@ def tasks(
     print_table(["task", "metric", "value", "standard error"], rows)
 
 
-def _open(source: str, frozen: bool, settings: dict[str, Any]) -> tuple[Any, Any]:
+def _open(source: str, frozen: bool, settings: dict[str, Any], device: str, backend: str | None) -> tuple[Any, Any]:
     prepare_process()
-    from nestling.models import load, load_model_tokenizer
+    from nestling.models import load, load_model_tokenizer, place
 
-    model = load(source, **settings)
+    model = place(load(source, **settings), device, backend)
     model.frozen = frozen
     model.check_state_fits()
     return model, load_model_tokenizer(model)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from nestling.cli.options import ConfigFile, Model, Window, graft_settings, parse_assignments, parse_list
+from nestling.cli.options import ConfigFile, Device, Model, Window, graft_settings, parse_assignments, parse_list
 from nestling.cli.output import JsonFlag, print_json, print_tables, progress_bar, say
 from nestling.cli.process import prepare_process
 from nestling.errors import InputError
@@ -41,7 +41,6 @@ Alone = Annotated[bool, Option(help="Afterwards, train on the site's own files a
 Epsilon = Annotated[float | None, Option(help="Clip and noise the updates, for this epsilon over all rounds.")]
 Delta = Annotated[float | None, Option(help="The delta of --epsilon (1e-5 by default).")]
 Clip = Annotated[float | None, Option(help="The length that --epsilon clips an update to (1 by default).")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
 
 
 @app.command()
@@ -70,7 +69,7 @@ def local(
     resume: Resume = False,
     port: Annotated[int, Option(help="The SuperLink's port on loopback (any free one by default).")] = 0,
     device: Device = "auto",
-    one_process: Annotated[bool, Option("--one-process", help="The same result on the CPU, with no network.")] = False,
+    one_process: Annotated[bool, Option("--one-process", help="The same result, with no network.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a whole federation on this machine: a SuperLink, and a SuperNode for each client."""
@@ -81,7 +80,7 @@ def local(
 
     options |= {"out": out, "privacy": _privacy(epsilon, delta, clip), "alone": alone, "resume": resume}
     if one_process:
-        federation, results = federated.federate_directly(model, client, **options)
+        federation, results = federated.federate_directly(model, client, device=device, **options)
     else:
         federation, results = federated.federate_locally(model, client, port=port, device=device, **options)
     _print_federation(federation, results, out, as_json)
@@ -191,6 +190,7 @@ def experiment(
     window: Window = None,
     assignments: Settings = None,
     config: ConfigFile = None,
+    device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Run one of FedNL's experiments, with its baselines, in one process."""
@@ -199,7 +199,7 @@ def experiment(
 
     options |= {"out": out, "arms": arms and parse_list(arms), "paper": paper, "sizes": parse_assignments(size)}
     with progress_bar() as update:
-        results = run_experiment(name.lower(), model, files, test or (), progress=update, **options)
+        results = run_experiment(name.lower(), model, files, test or (), device=device, progress=update, **options)
     findings.write_report(page := out / f"{results.experiment}.html", results)
     if as_json:
         print_json(asdict(results))

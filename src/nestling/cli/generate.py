@@ -8,6 +8,8 @@ from typer import Argument, Option
 
 from nestling.cli.options import (
     Assignments,
+    Backend,
+    Device,
     Levels,
     MaxNewTokens,
     Model,
@@ -37,6 +39,8 @@ def generate(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Continue a prompt, printing the new text as it comes."""
@@ -44,7 +48,7 @@ def generate(
     from nestling.reader import Reader
 
     on_text = None if as_json else partial(say, end="")
-    reader = Reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments))
+    reader = Reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
     text = reader.generate(prompt, max_new_tokens, temperature, top_p, seed, on_text)
     if as_json:
         print_json({"text": text})

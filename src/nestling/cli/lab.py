@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from nestling.cli.options import Workers, parse_assignments, parse_list, parse_numbers
+from nestling.cli.options import Device, Workers, parse_assignments, parse_list, parse_numbers
 from nestling.cli.output import JsonFlag, print_json, print_tables, progress_bar, say
 from nestling.cli.process import prepare_process
 from nestling.errors import InputError
@@ -45,13 +45,16 @@ def run(
     causal: Causal = False,
     assignments: Settings = None,
     workers: Workers = 1,
+    device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Train one arm on one task. Whatever is left out is as published."""
     flags: dict[str, Any] = {"pairs": pairs, "length": length, "queries": queries, "curriculum": curriculum}
     flags["lr"] = None if lr is None else parse_numbers("--lr", lr, float)
     config = {"title": f"{arm} on {task}", "task": task.lower(), "arm": arm}
-    report = _sweep(config, out, "report", workers, _changes(steps, batch_size, seeds, causal, assignments, **flags))
+    report = _sweep(
+        config, out, "report", workers, _changes(steps, batch_size, seeds, causal, assignments, device, **flags)
+    )
     from nestling.lab import page
 
     if as_json and len(report.outcomes) == 1:
@@ -70,10 +73,11 @@ def sweep(
     causal: Causal = False,
     assignments: Settings = None,
     workers: Workers = 1,
+    device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Run arms, seeds and learning rates from a config file. Flags override it for every case."""
-    report = _sweep(config, out, config.stem, workers, _changes(steps, batch_size, seeds, causal, assignments))
+    report = _sweep(config, out, config.stem, workers, _changes(steps, batch_size, seeds, causal, assignments, device))
     _print_report(report, out / f"{config.stem}.html", as_json)
 
 
@@ -88,11 +92,12 @@ def diagnose(
     seeds: Seeds = None,
     assignments: Settings = None,
     workers: Workers = 1,
+    device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Find which limit binds a memory's recall, and what lifts it."""
     chosen = [name.replace("-", " ").replace("_", " ") for name in parse_list(probes or "")]
-    changes = _changes(steps, None, seeds, False, assignments)
+    changes = _changes(steps, None, seeds, False, assignments, device)
     prepare_process()
     from nestling import lab
 
@@ -123,9 +128,11 @@ def _changes(
     seeds: int | None,
     causal: bool,
     assignments: list[str] | None,
+    device: str,
     **more: Any,
 ) -> dict[str, Any]:
     flags = {"steps": steps, "batch_size": batch_size, "seeds": seeds, "causal": causal or None} | more
+    flags["device"] = None if device == "auto" else device
     assigned = parse_assignments(assignments) or {}
     for name in assigned.keys() & {"config", "out", "workers", "progress", "arm", "probes"}:
         raise InputError(f"--set cannot give {name}")

@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from nestling.cli.options import Assignments, Levels, Model, Sinks, Window, check_writable, graft_settings
+from nestling.cli.options import (
+    Assignments,
+    Backend,
+    Device,
+    Levels,
+    Model,
+    Sinks,
+    Window,
+    check_writable,
+    graft_settings,
+)
 from nestling.cli.output import JsonFlag, print_json, progress_bar, say
 from nestling.cli.process import prepare_process
 from nestling.cli.reading import open_reader
@@ -36,11 +46,13 @@ def learn(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Learn from labelled rows, and keep what was learned before."""
     rows = read_rows(file, True, input_column, answer_column)
-    reader = open_reader(model, memory, False, graft_settings(window, sinks, levels, assignments))
+    reader = open_reader(model, memory, False, graft_settings(window, sinks, levels, assignments), device, backend)
     flags: dict[str, Any] = {"epochs": epochs, "rate": rate, "batch_size": batch_size, "depth": depth, "seed": seed}
     with progress_bar() as update:
         options = {name: value for name, value in flags.items() if value is not None}
@@ -68,6 +80,8 @@ def predict(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer each row of a file from a memory, one line for each."""
@@ -79,7 +93,7 @@ def predict(
     prepare_process()
     from nestling.reader import Reader
 
-    reader = Reader(model, memory, True, graft_settings(window, sinks, levels, assignments))
+    reader = Reader(model, memory, True, graft_settings(window, sinks, levels, assignments), device, backend)
     with progress_bar() as update:
         predictions = reader.predict(rows, mode.lower(), max_new_tokens, update)
     if out:

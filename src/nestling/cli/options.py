@@ -23,6 +23,8 @@ SamplingSeed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes sa
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="A TOML file of settings; flags override it.")
 ]
+Device = Annotated[str, Option(help="auto, which is a CUDA GPU if there is one; or cpu, cuda:1, mps, ...")]
+Backend = Annotated[str | None, Option(help="auto (the default), torch, native or cuda.")]
 Workers = Annotated[int, Option(min=1, help="Runs at a time, which share the CPU's threads.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="A value of the model's config. Repeatable.")

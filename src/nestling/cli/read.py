@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from nestling.cli.options import Assignments, Levels, Model, Sinks, Window, check_writable, graft_settings
+from nestling.cli.options import (
+    Assignments,
+    Backend,
+    Device,
+    Levels,
+    Model,
+    Sinks,
+    Window,
+    check_writable,
+    graft_settings,
+)
 from nestling.cli.output import JsonFlag, print_json, progress_bar, say, warn
 from nestling.cli.reading import KeptMemory, open_reader
 from nestling.data import check_files, find_files, read_documents
@@ -29,6 +39,8 @@ def read(
     sinks: Sinks = None,
     levels: Levels = None,
     assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score text, learning from it along the way."""
@@ -38,7 +50,7 @@ def read(
         check_writable("--report", report)
         if report.resolve() in [path.resolve() for path in (*found, memory) if path]:
             raise InputError(f"--report {report} would overwrite a file that this command reads")
-    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments))
+    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
     trace = reader.trace() if report else None
     with progress_bar() as update:
         reading = _read_files(reader, found, characters, max_tokens, update, trace)

@@ -17,7 +17,9 @@ KeptMemory = Annotated[
 ]
 
 
-def open_reader(model: str, memory: Path | None, frozen: bool, settings: dict[str, Any]) -> "Reader":
+def open_reader(
+    model: str, memory: Path | None, frozen: bool, settings: dict[str, Any], device: str, backend: str | None
+) -> "Reader":
     """A reader that goes on from `memory` if that exists, having checked that it can be saved there."""
     if memory and not frozen:
         check_writable("--memory", memory)
@@ -27,4 +29,4 @@ def open_reader(model: str, memory: Path | None, frozen: bool, settings: dict[st
     loaded = memory if memory and memory.exists() else None
     if memory and frozen and not loaded:
         warn(f"Warning: --memory {memory} does not exist, so reading starts with an empty memory")
-    return Reader(model, loaded, frozen, settings)
+    return Reader(model, loaded, frozen, settings, device, backend)

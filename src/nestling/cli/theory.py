@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from nestling.cli.options import check_writable, parse_assignments, parse_list, parse_numbers
+from nestling.cli.options import Device, check_writable, parse_assignments, parse_list, parse_numbers
 from nestling.cli.output import JsonFlag, print_json, print_table, print_tables, progress_bar, say
 from nestling.errors import InputError
 
@@ -119,6 +119,7 @@ def figure(
     source: Annotated[list[Path] | None, Option(metavar="FILE", help="For b3c: labelled text, given twice.")] = None,
     encoder: Encoder = None,
     max_rows: MaxRows = None,
+    device: Device = "auto",
     seed: Seed = 0,
     assignments: Changes = None,
     as_json: JsonFlag = False,
@@ -126,7 +127,7 @@ def figure(
     """Draw the papers' figures, each with its numbers as CSV."""
     from nestling.theory.figures import draw_figures
 
-    reading = _changes(None, encoder=encoder, max_rows=max_rows)
+    reading = _changes(None, encoder=encoder, max_rows=max_rows, device=device)
     options: dict[str, Any] = {"paper": paper, "dim": dim, "runs": runs, "seed": seed, "changes": _changes(assignments)}
     with progress_bar() as update:
         drawn = draw_figures(parse_list(",".join(names)), out, source or (), reading, progress=update, **options)
@@ -146,6 +147,7 @@ def mix(
     target: Annotated[str | None, Option(help="Each source's weight in the test, such as 1,3 (equal).")] = None,
     encoder: Encoder = None,
     max_rows: MaxRows = None,
+    device: Device = "auto",
     dim: Annotated[int, Option(help="Reduce the inputs to so many principal components.")] = 32,
     context: Context = None,
     contexts: Contexts = None,
@@ -163,7 +165,7 @@ def mix(
 
     if report:
         check_writable("--report", report, (".html", ".htm"))
-    reading = _changes(None, label=label, text=text, task=task, encoder=encoder, max_rows=max_rows)
+    reading = _changes(None, label=label, text=text, task=task, encoder=encoder, max_rows=max_rows, device=device)
     reading |= {"classes": parse_list(classes)} if classes else {}
     options = _changes(assignments, context=context, contexts=contexts, width=width, penalty=penalty, dim=dim)
     options |= {"splits": splits, "try_sizes": sizes, "seed": seed}

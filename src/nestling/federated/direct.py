@@ -17,6 +17,7 @@ from nestling.federated.privacy import Privacy
 from nestling.federated.record import Federation, ServerFolder
 from nestling.federated.server_app import server_app
 from nestling.federated.site import Site, SiteResult
+from nestling.ops import choose_device
 from nestling.training.folder import Paths, listed
 
 Clients = Mapping[str, Paths] | Sequence[str | os.PathLike[str]]
@@ -70,10 +71,12 @@ def open_sites(
     valid: Mapping[str, Paths] | None = None,
     privacy: Privacy | None = None,
     passes: Passes | None = None,
+    device: str = "cpu",
 ) -> dict[str, Site]:
     """Sites that keep their work inside the server's folder, and share its backbone."""
     folder.federation.terms.plan.replies_needed(len(clients))
     passes = {} if passes is None else passes
+    folder.model.to(choose_device(device))
     return {
         name: Site(
             folder.model, files, folder.path / "sites" / name, listed((valid or {}).get(name, ())), privacy, passes
@@ -98,12 +101,13 @@ def federate_directly(
     privacy: Privacy | None = None,
     alone: bool = True,
     resume: bool = False,
+    device: str = "auto",
     **plan: Any,
 ) -> tuple[Federation, dict[str, SiteResult]]:
     """As `federate_locally`, with the same result, but with no processes and no network."""
     named = site_names(clients)
     with ServerFolder.opened(model, Path(out), resume, graft or {}, **plan) as folder:
-        run_directly(folder, sites := open_sites(folder, named, privacy=privacy))
+        run_directly(folder, sites := open_sites(folder, named, privacy=privacy, device=device))
         results = {name: site.conclude(alone) for name, site in sites.items() if site.final}
         write_report(folder.path / "report.html", folder.federation, results)
         return folder.federation, results

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from nestling.data.curricula import Curriculum
 from nestling.data.probes import Examples
 from nestling.lab.trial import Trial
+from nestling.ops import choose_device
 from nestling.training import Diverged, Loop, LoopSettings
 from nestling.training.journal import read_log
 from nestling.training.loop import Progress
@@ -78,7 +79,7 @@ class ProbeJob:
 
     def _answer(self, model: nn.Module, examples: Examples) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, their targets, and a mark of 0 or 1 for each answer, or for each example if the task counts those."""
-        inputs, targets = map(torch.from_numpy, examples)
+        inputs, targets = (torch.from_numpy(array).to(next(model.parameters()).device) for array in examples)
         scored = targets >= 0
         logits, targets = model(inputs, scored), targets[scored]
         right = logits.detach().argmax(1) == targets
@@ -89,7 +90,7 @@ def create_loop(trial: Trial, folder: Path) -> Loop:
     """AdamW on every parameter, with a cosine from the rate down to a tenth of it."""
     folder.mkdir(exist_ok=True)
     torch.manual_seed(trial.seed)
-    model = trial.create_model()
+    model = trial.create_model().to(choose_device(trial.device or "auto"))
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     return Loop(
         model,

@@ -104,7 +104,9 @@ def _cases(name: str, written: dict[str, Any], changes: dict[str, Any], publishe
             trials = [Trial.of(**settings | point, lr=rate) for rate in (rates if isinstance(rates, list) else [rates])]
         except InputError as error:
             raise InputError(f"{label}: {error}") from None
-        changed = [key for key in changes if key not in ("backend", "seeds") and changes[key] != written.get(key)]
+        changed = [
+            key for key in changes if key not in ("backend", "device", "seeds") and changes[key] != written.get(key)
+        ]
         reduced = bool(changed) or seeds < written.get("seeds", 1) or not published
         cases.append(Case(label, trials, seeds, str(paper), reduced))
     return cases

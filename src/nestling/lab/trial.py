@@ -14,7 +14,7 @@ from nestling.lab.arms import create_arm, memory_name
 from nestling.lab.cells import Cell
 from nestling.lab.model import LabModel
 from nestling.ops.backends import check_backend
-from nestling.ops.machine import free_bytes
+from nestling.ops.machine import choose_device, free_bytes
 from nestling.training.config_file import check_keys, check_types
 
 TASK_SETTINGS = ("pairs", "length", "queries", "depth", "vocabulary", "shuffled")
@@ -51,6 +51,7 @@ class Trial:
     test_examples: int = 2048
     seed: int = 0
     backend: str = "auto"
+    device: str | None = None
 
     @classmethod
     def of(cls, **settings: Any) -> "Trial":
@@ -87,7 +88,7 @@ class Trial:
         tokens = task.shape[1] * (
             self.batch_size * self.layers * _KEPT_PER_WIDTH * self.width + 4 * (self.examples or 0)
         )
-        if (needed := 4 * (tokens + 4 * parameters)) > (free := free_bytes(torch.device("cpu"))):
+        if (needed := 4 * (tokens + 4 * parameters)) > (free := free_bytes(choose_device(self.device or "auto"))):
             raise InputError(f"this run needs at least {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB are free")
 
     def create_task(self) -> Probe:

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from nestling.models.cache import NestlingCache
 from nestling.models.config import NestlingConfig
 from nestling.models.graft import GraftConfig, GraftForCausalLM
-from nestling.models.loading import fingerprint, is_pretrained, load, load_model_tokenizer
+from nestling.models.loading import fingerprint, is_pretrained, load, load_model_tokenizer, place
 from nestling.models.model import NestlingForCausalLM, cache_bytes
 from nestling.models.streaming import StreamingModel
 
@@ -26,4 +26,5 @@ __all__ = [
     "is_pretrained",
     "load",
     "load_model_tokenizer",
+    "place",
 ]

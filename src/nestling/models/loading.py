@@ -1,5 +1,6 @@
 """Opening any model, and telling one model from another."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedTokenizerBase
 
+from nestling import ops
 from nestling.data import load_tokenizer
 from nestling.errors import InputError
 from nestling.models.config import NestlingConfig
@@ -30,6 +32,22 @@ def load(folder: str | Path, **settings: Any) -> StreamingModel:
     if settings:
         raise InputError(f"{folder} was trained from scratch, so it takes no graft setting such as {min(settings)!r}")
     return _load_trained(Path(folder), NestlingConfig.from_saved(saved, folder))
+
+
+@torch.inference_mode(False)
+def place(model: StreamingModel, device: str | torch.device = "auto", backend: str | None = None) -> StreamingModel:
+    """Move a loaded model to a device, which by default is a CUDA GPU if there is one; and choose its back end."""
+    device = ops.choose_device(device)
+    if backend is not None and backend != model.config.backend:
+        ops.resolve_backend(backend, device, torch.float32)
+        if isinstance(model, GraftForCausalLM):
+            model = model.variant(backend=backend)
+        else:
+            config, weights = copy.deepcopy(model.config), model.state_dict()
+            config.backend = backend
+            model = NestlingForCausalLM(config).train(model.training)
+            model.load_state_dict(weights)
+    return model.to(device)
 
 
 def is_pretrained(folder: str | Path) -> bool:

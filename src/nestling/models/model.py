@@ -53,7 +53,7 @@ class NestlingForCausalLM(StreamingModel):
         """The back end that the mixers run on: the kernels', if any of them is on those."""
         dtype = working_dtype(self.embed_tokens.weight)
         chosen = [ops.resolve_backend(getattr(b.mixer, "backend", "torch"), self.device, dtype) for b in self._blocks()]
-        return "native" if "native" in chosen else chosen[0]
+        return next((kernels for kernels in ("native", "cuda") if kernels in chosen), chosen[0])
 
     @property
     def bounded(self) -> bool:

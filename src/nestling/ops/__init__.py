@@ -6,7 +6,7 @@ from nestling.ops.deep import deep_memory
 from nestling.ops.deep_rule import NORM_EPS, DeepRule, DeepState, DeepWeights
 from nestling.ops.dense import linear
 from nestling.ops.linear_memory import gated_delta_rule, scan
-from nestling.ops.machine import fast_bfloat16, tune_process
+from nestling.ops.machine import choose_device, fast_bfloat16, tune_process
 from nestling.ops.native.loader import instruction_set
 from nestling.ops.pointwise import cross_entropy, rms_norm, swiglu
 
@@ -16,6 +16,7 @@ __all__ = [
     "DeepRule",
     "DeepState",
     "DeepWeights",
+    "choose_device",
     "cross_entropy",
     "deep_memory",
     "fast_bfloat16",

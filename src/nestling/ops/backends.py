@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from nestling.errors import InputError
+from nestling.ops.cuda import support
 from nestling.ops.native import loader
 
-BACKENDS = ("auto", "reference", "torch", "native")
+BACKENDS = ("auto", "reference", "torch", "native", "cuda")
 
 
 def check_backend(backend: str) -> str:
@@ -22,7 +23,10 @@ def resolve_backend(backend: str, device: torch.device | str, dtype: torch.dtype
     """The back end that runs for such inputs. `auto` means `native` wherever it can, and `torch` elsewhere."""
     if check_backend(backend) in ("reference", "torch"):
         return backend
-    suits_native = torch.device(device).type == "cpu" and dtype != torch.float64
+    device = torch.device(device)
+    if backend == "cuda" or (backend == "auto" and device.type == "cuda" and support.HAS_PASSED_ON_HARDWARE):
+        return support.settle(backend, support.obstacle(device, dtype))
+    suits_native = device.type == "cpu" and dtype != torch.float64
     if backend == "auto":
         return "native" if suits_native and loader.available() else "torch"
     if not suits_native:

@@ -7,6 +7,7 @@ from nestling.errors import InputError
 from nestling.ops.backends import cast, no_autocast, resolve_backend, working_dtype
 from nestling.ops.checks import check_axes, check_flags, check_floats, check_place
 from nestling.ops.chunked.deep import chunked_deep
+from nestling.ops.cuda import plan, self_check, support
 from nestling.ops.deep_rule import DeepRule, DeepState, DeepWeights, Tokens, empty_state
 from nestling.ops.native.deep import native_deep
 from nestling.ops.reference.deep import reference_deep
@@ -48,7 +49,9 @@ def deep_memory(
     _check_inputs(tokens, weights, rule)
     check_flags(q, mask, reset)
     dtype = working_dtype(v)
-    backend = resolve_backend(rule_backend(rule, backend), q.device, dtype)
+    asked, backend = backend, resolve_backend(rule_backend(rule, backend), q.device, dtype)
+    if backend == "cuda":
+        backend = support.settle(asked, plan.obstacle(*weights.w_in.shape[2:]))
     tokens = Tokens(q.to(dtype), k.to(dtype), v.to(dtype), rate.to(dtype), decay.to(dtype), cast(momentum, dtype))
     weights = DeepWeights(weights.w_in.to(dtype), weights.w_out.to(dtype), cast(weights.readout, dtype))
     if state is None:
@@ -58,6 +61,12 @@ def deep_memory(
     if not q.numel():
         return torch.zeros_like(v), torch.zeros_like(tokens.rate), state
 
+    if backend == "cuda":
+        from nestling.ops.cuda.deep import cuda_deep
+
+        self_check.check_deep(cuda_deep, chunked_deep, tokens, weights, rule, coarse := support.is_coarse(v))
+        out, surprise, state = cuda_deep(tokens, weights, rule, state, mask, reset, coarse)
+        return out.to(v.dtype), surprise, state
     run = {"reference": reference_deep, "torch": chunked_deep, "native": native_deep}[backend]
     if backend == "torch" and reset is not None:  # Resets decide the number of chunks, which no graph can hold.
         run = torch.compiler.disable(run)
@@ -68,8 +77,8 @@ def deep_memory(
 
 def rule_backend(rule: DeepRule, backend: str) -> str:
     """The back end to ask for. The printed forms have no kernels."""
-    if rule.printed and backend == "native":
-        raise InputError(f"printed={list(rule.printed)} cannot go with the native back end; use auto or torch")
+    if rule.printed and backend in ("native", "cuda"):
+        raise InputError(f"printed={list(rule.printed)} cannot go with the {backend} back end; use auto or torch")
     return "torch" if rule.printed and backend == "auto" else backend
 
 

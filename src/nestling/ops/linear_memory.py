@@ -6,6 +6,7 @@ from torch import Tensor
 from nestling.ops.backends import cast, no_autocast, resolve_backend, working_dtype
 from nestling.ops.checks import check_axes, check_flags, check_floats
 from nestling.ops.chunked.scan import chunked_scan
+from nestling.ops.cuda import linear, self_check, support
 from nestling.ops.flags import by_row
 from nestling.ops.native.scan import native_scan
 from nestling.ops.reference.scan import reference_scan
@@ -91,7 +92,10 @@ def _dispatch(
     check_flags(k, mask, reset)
 
     out_dtype, dtype = v.dtype, working_dtype(v)
-    backend = resolve_backend(backend, k.device, dtype)
+    asked, backend = backend, resolve_backend(backend, k.device, dtype)
+    if backend == "cuda":  # fla-core has no transposed read.
+        backend = "torch" if transposed else support.settle(asked, linear.obstacle(k))
+    coarse = backend == "cuda" and support.is_coarse(v)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     a, b, beta = cast(a, dtype), cast(b, dtype), cast(beta, dtype)
     state = k.new_zeros(state_shape) if state is None else state.to(dtype)
@@ -108,8 +112,28 @@ def _dispatch(
             q, k, v, g = (by_row(~mask, 0.0, x) for x in (q, k, v, g))
             a, b, beta = (None if x is None else by_row(~mask, 0.0, x) for x in (a, b, beta))
             reset = None if reset is None else reset & mask
-        if beta is not None:
-            a, v = -beta[..., None] * g.exp() * k, beta[..., None] * v
-        run = reference_scan if backend == "reference" else chunked_scan
-        out, state = run(q, k, v, g, a, b, state, reset, transposed)
+        given = q, k, v, g, a, b, beta
+        if backend == "cuda":
+            self_check.check_scan(linear.cuda_scan, _plain_scan, given, k, coarse)
+            out, state = linear.cuda_scan(*given, state, reset, coarse)
+        else:
+            out, state = _plain_scan(*given, state, reset, transposed, backend)
     return out.to(out_dtype), state
+
+
+def _plain_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    beta: Tensor | None,
+    state: Tensor,
+    reset: Tensor | None,
+    transposed: bool = False,
+    backend: str = "torch",
+) -> tuple[Tensor, Tensor]:
+    if beta is not None:
+        a, v = -beta[..., None] * g.exp() * k, beta[..., None] * v
+    return (reference_scan if backend == "reference" else chunked_scan)(q, k, v, g, a, b, state, reset, transposed)

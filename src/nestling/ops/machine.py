@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nestling.errors import InputError
 from nestling.host import free_host_bytes
 
 # Older torch releases cannot say, and get the plain routes.
@@ -13,6 +14,17 @@ _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _IS_AMD = "AMD" in _CPU.get("cpu_name", "")
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """The device called `name`; "auto" is a CUDA GPU if there is one, or else the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.ones(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError):  # torch raises any of these, depending on the device
+        raise InputError(f"--device {name} is not available here") from None
+    return torch.device(name)
 
 
 def mkl_is_held_back() -> bool:

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from nestling.data import start_token_id
 from nestling.data.answers import Rows, read_rows
 from nestling.errors import InputError
-from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer
+from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer, place
 from nestling.reader.chat import frame_turn
 from nestling.reader.learning.pupil import Learned, Pupil
 from nestling.reader.learning.taught import Taught
@@ -34,6 +34,8 @@ class Reader:
         memory: a file written by `save`, to go on from.
         frozen: use what the levels have learned, and stop their updates.
         settings: arguments of `nestling.graft`. A pretrained model takes the others from `memory`, if that is given.
+        device: "auto" is a CUDA GPU if there is one, or else the CPU.
+        backend: one of `ops.BACKENDS`, in place of the model's own.
     """
 
     def __init__(
@@ -42,9 +44,12 @@ class Reader:
         memory: str | Path | None = None,
         frozen: bool = False,
         settings: Mapping[str, Any] | None = None,
+        device: str | torch.device = "auto",
+        backend: str | None = None,
     ) -> None:
         adopted = graft_settings(Path(memory)) if memory is not None and is_pretrained(folder) else {}
-        model = load(folder, **adopted | dict(settings or {}))
+        adopted.pop("backend", None)  # That was the other machine's choice.
+        model = place(load(folder, **adopted | dict(settings or {})), device, backend)
         self._open(model, load_model_tokenizer(model), memory, frozen)
 
     @classmethod
@@ -267,7 +272,7 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Sample from `seed`, if there is one, and leave the caller's random numbers as they were."""
     if seed is not None and not -(2**63) <= seed < 2**64:
         raise InputError(f"seed must fit in 64 bits, unlike {seed}")
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], enabled=seed is not None):
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None):
         if seed is not None:
             torch.manual_seed(seed)
         yield

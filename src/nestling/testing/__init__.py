@@ -4,8 +4,8 @@ import pytest
 
 pytest.register_assert_rewrite("nestling.testing.checks", "nestling.testing.contract")
 
-from nestling.testing.cases import Case, cases_of  # noqa: E402
+from nestling.testing.cases import ON_CUDA, Case, cases_of, pytest_arguments  # noqa: E402
 from nestling.testing.checks import relative_error  # noqa: E402
 from nestling.testing.contract import MemoryContract  # noqa: E402
 
-__all__ = ["Case", "MemoryContract", "cases_of", "relative_error"]
+__all__ = ["ON_CUDA", "Case", "MemoryContract", "cases_of", "pytest_arguments", "relative_error"]

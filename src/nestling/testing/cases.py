@@ -1,6 +1,8 @@
 """The layers that the contract is run on."""
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ import torch
 from nestling import memory, ops
 
 DIM, HEADS = 32, 2
+ON_CUDA = ("titans", "hope", "gated_delta", "mamba2", "rwkv7")
+"""Between them, these memories use every kernel of the `cuda` back end."""
 _SIZES = {"chunk_size": 16, "hidden": 24, "window": 12}
 
 
@@ -46,6 +50,12 @@ class Case:
         oracle = self.create(**options, backend="reference").double()
         oracle.load_state_dict(layer.state_dict())
         return oracle
+
+
+def pytest_arguments(module: Path) -> list[str]:
+    """Run one of this package's test modules, whatever pytest is set to do in the user's folder."""
+    isolated = ["-c", os.devnull, f"--rootdir={module.parent}", "--noconftest", "-p", "no:cacheprovider"]
+    return [str(module), "-q", "--tb=short", *isolated]
 
 
 def cases_of(

@@ -65,8 +65,8 @@ def has_finite_gradient(leaf: Tensor) -> bool:
 
 def project(tensor: Tensor) -> Tensor:
     """A scalar that weighs every element differently, and in the same way on every call."""
-    weights = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(1))
-    return (tensor.double() * weights).sum()
+    weights = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(1), device="cpu")
+    return (tensor.double() * weights.to(tensor.device)).sum()
 
 
 def results(layer: Memory, x: Tensor, call: Call | None = None, mask: Tensor | None = None) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """The contract of every memory, as a class of pytest tests."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -49,13 +50,16 @@ class MemoryContract:
     """Subclass this under a name that starts with `Test`, and set `cases = cases_of(name)`."""
 
     cases: ClassVar[Sequence[Case]]
+    device: ClassVar[str] = "cpu"
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("case", list(filter(getattr(metafunc.function, "condition", None), self.cases)), ids=str)
 
     @pytest.fixture(autouse=True)
-    def _seeded(self) -> None:
+    def _seeded(self) -> Iterator[None]:
         torch.manual_seed(0)
+        with nullcontext() if self.device == "cpu" else torch.device(self.device):
+            yield
 
     @pytest.fixture
     def layer(self, case: Case, _seeded: None) -> Memory:
@@ -240,7 +244,7 @@ class MemoryContract:
         x = noise(1, 21)
         if not autocast:
             layer, x = layer.to(dtype), x.to(dtype)
-        with torch.autocast("cpu", dtype, enabled=autocast):
+        with torch.autocast(self.device, dtype, enabled=autocast):
             y, state = in_pieces(layer, x, [5, 16])
         assert y.dtype == dtype
         assert {tensor.dtype for tensor in state.values()} <= {torch.float32, torch.int64}
@@ -299,7 +303,7 @@ class MemoryContract:
             y, state = loaded(piece, state)
             assert torch.equal(y, expected_piece)
             save_file(state, tmp_path / f"state{call}")
-            state = type(loaded.initial_state(1))(load_file(tmp_path / f"state{call}"))
+            state = type(loaded.initial_state(1))(load_file(tmp_path / f"state{call}", self.device))
         assert_close(state, expected_state, tolerance=0)
 
     @only(lambda case: case.backend == "torch")
@@ -346,7 +350,9 @@ class MemoryContract:
         loops = isinstance(layer, MemoryAsContext) or (
             case.backend == "torch" and isinstance(layer, DeepMemory | Wiring)
         )
-        compiled = torch.compile(layer, backend="aot_eager", fullgraph=not (flagged and loops))
+        compiled = torch.compile(
+            layer, backend="aot_eager", fullgraph=case.backend != "cuda" and not (flagged and loops)
+        )
         actual = results(layer, x, lambda x: compiled(x, state, mask, reset), mask)
         assert_close(actual, results(layer, x, lambda x: layer(x, state, mask, reset), mask))
 

@@ -10,16 +10,10 @@ from nestling.training import processes
 
 
 def choose_device(name: str) -> torch.device:
-    """The device called `name`; "auto" is a CUDA GPU if there is one, or else the CPU."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and processes.count() > 1:
+    """As `ops.choose_device`. Among several processes, "cuda" is each one's own GPU."""
+    if processes.count() > 1 and (name == "cuda" or (name == "auto" and torch.cuda.is_available())):
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    try:
-        torch.ones(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError):  # torch raises any of these, depending on the device
-        raise InputError(f"--device {name} is not available here") from None
-    return torch.device(name)
+    return ops.choose_device(name)
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nestling.data import encode, read_documents, start_token_id
 from nestling.data.rows import UNSCORED
-from nestling.models import GraftForCausalLM, NestlingForCausalLM, StreamingModel, load, load_model_tokenizer
+from nestling.models import GraftForCausalLM, NestlingForCausalLM, StreamingModel, load, load_model_tokenizer, place
 
 MODES = ("carried", "reset")
 _ROWS = 4
@@ -34,11 +34,14 @@ def opening(file: Path, characters: int) -> str:
 
 
 @torch.no_grad()
-def measure(folder: Path, texts: Sequence[str], length: int) -> dict[str, Any]:
+def measure(folder: Path, texts: Sequence[str], length: int, device: str = "auto") -> dict[str, Any]:
     """A model's size and cost, and its loss on `texts` with its state carried, or reset every `length` tokens."""
-    model = load(folder)
+    model = place(load(folder), device)
     tokenizer = load_model_tokenizer(model)
-    rows, start = [torch.tensor(encode(tokenizer, text)) for text in texts], start_token_id(tokenizer)
+    rows, start = (
+        [torch.tensor(encode(tokenizer, text), device=model.device) for text in texts],
+        start_token_id(tokenizer),
+    )
     losses = {mode: _losses(model, rows, start, length, mode == "reset") for mode in MODES}
     tokens, size = sum(map(len, rows)), sum(len(text.encode()) for text in texts)
     cache = model.new_cache()
@@ -65,7 +68,7 @@ def _losses(model: StreamingModel, rows: list[Tensor], start: int, length: int, 
         cache, segments = model.new_cache(len(group)), []
         for ids, wanted in zip(inputs.split(length, 1), targets.split(length, 1), strict=True):
             segments.append(model.score(ids, wanted, None if reset else cache))
-        losses += [row[: len(tokens)].double() for row, tokens in zip(torch.cat(segments, 1), group, strict=True)]
+        losses += [row[: len(tokens)].cpu().double() for row, tokens in zip(torch.cat(segments, 1), group, strict=True)]
     return losses
 
 
@@ -84,7 +87,7 @@ def _flops(model: StreamingModel, length: int) -> float:
     else:
         model.config.backend = "torch"
         plain = NestlingForCausalLM(model.config).eval()
-    ids, cache = torch.randint(model.config.vocab_size, (1, 2 * length + 1)), plain.new_cache()
+    ids, cache = torch.randint(model.config.vocab_size, (1, 2 * length + 1), device=plain.device), plain.new_cache()
     plain.score(ids[:, :length], ids[:, 1 : length + 1], cache)  # so that a window is full
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         plain.score(ids[:, length:-1], ids[:, length + 1 :], cache if plain.bounded else None)

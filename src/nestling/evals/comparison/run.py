@@ -69,7 +69,9 @@ def compare(
     terms = {"texts": _digest(texts), "length": plan.settings().length}
     tests = [Run(entry.name, terms | {"model": key}) for entry in entries for key in entry.models]
     folders = {key: folder for entry in entries for key, folder in entry.models.items()}
-    scores = iter(sweep(partial(_test, folders, texts), tests, out / "tests", workers, progress))
+    scores = iter(
+        sweep(partial(_test, folders, texts, plan.settings().device), tests, out / "tests", workers, progress)
+    )
     comparison = summarise(plan, entries, [[next(scores) for _ in entry.models] for entry in entries])
     write_comparison(out, comparison)
     return comparison
@@ -161,9 +163,11 @@ def _fit(corpus_folder: Path, terms: dict[str, Any], folder: Path, progress: Pro
     return position.scores | {"fingerprint": fingerprint(model), "curve": _curve(log)}
 
 
-def _test(folders: dict[str, Path], texts: list[str], terms: dict[str, Any], _: Path, progress: Progress) -> Result:
+def _test(
+    folders: dict[str, Path], texts: list[str], device: str, terms: dict[str, Any], _: Path, progress: Progress
+) -> Result:
     progress("testing", 0.0)
-    return measure(folders[terms["model"]], texts, terms["length"])
+    return measure(folders[terms["model"]], texts, terms["length"], device)
 
 
 def _curve(log: Path) -> list[tuple[float, float, float]]:

@@ -63,6 +63,7 @@ def class_incremental(
     orders: int = 2,
     tune_tasks: int = 3,
     matrix_rows: int = 2,
+    device: str = "auto",
     progress: Progress = lambda description, share: None,
     **teaching: Any,
 ) -> ClassResults:
@@ -80,7 +81,7 @@ def class_incremental(
     dataset = open_dataset(Path(data), Path(test) if test else None, columns, shots, test_rows)
     if not 1 <= (tasks := dataset.tasks if tasks is None else tasks) <= len(dataset.train):
         raise InputError(f"--tasks must be from 1 to the {len(dataset.train)} classes, not {tasks}")
-    bench, identity = open_bench(model, Teaching(**teaching))
+    bench, identity = open_bench(model, Teaching(**teaching), device)
     rows = [[row[:2] for own in part.values() for row in own] for part in dataset[:3]]
     identity |= {"data": hashlib.sha256(json.dumps(rows).encode()).hexdigest(), "tasks": tasks}
     work, results = partial(_run, bench, dataset), {}

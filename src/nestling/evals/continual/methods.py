@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nestling.errors import InputError
 from nestling.evals.continual.adapters import Joint, Lora
 from nestling.evals.continual.learners import Gaussian, InCA, InContext, Learner, Levels, Readout, Workbench
-from nestling.models import GraftForCausalLM, fingerprint, load, load_model_tokenizer
+from nestling.models import GraftForCausalLM, fingerprint, load, load_model_tokenizer, place
 from nestling.models.graft.controls import bare_backbone
 from nestling.reader.learning.teaching import Teaching
 
@@ -63,9 +63,11 @@ def chosen_methods(names: Sequence[str], known: Mapping[str, Method]) -> dict[st
     return {name: known[name] for name in names}
 
 
-def open_bench(source: str | os.PathLike[str], teaching: Teaching) -> tuple[Workbench, dict[str, Any]]:
+def open_bench(
+    source: str | os.PathLike[str], teaching: Teaching, device: str = "auto"
+) -> tuple[Workbench, dict[str, Any]]:
     """The pretrained model behind `source` with its levels, and what identifies it in a saved run."""
-    model = load(os.fspath(source))
+    model = place(load(os.fspath(source)), device)
     if not isinstance(model, GraftForCausalLM):
         raise InputError(f"{source} was trained from scratch, and these baselines need a pretrained model")
     if hasattr(model.backbone, "peft_config"):

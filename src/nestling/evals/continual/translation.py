@@ -75,6 +75,7 @@ def continual_translation(
     target: str = "english",
     methods: Sequence[str] | None = None,
     test_rows: int = 100,
+    device: str = "auto",
     progress: Progress = lambda description, share: None,
     **teaching: Any,
 ) -> TranslationResults:
@@ -86,7 +87,7 @@ def continual_translation(
     check_count("test_rows", test_rows)
     chosen = chosen_methods(methods or USUAL_METHODS, TRANSLATION_METHODS)
     pair = [_read(Path(data), name, target, half, test_rows) for half, name in enumerate(languages)]
-    bench, identity = open_bench(model, Teaching(**teaching))
+    bench, identity = open_bench(model, Teaching(**teaching), device)
     identity["data"] = hashlib.sha256(
         json.dumps([row[:2] for x in pair for part in x for row in part]).encode()
     ).hexdigest()

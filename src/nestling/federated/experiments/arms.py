@@ -62,6 +62,7 @@ def train_arm(
     graft: Mapping[str, Any],
     plan: Mapping[str, Any],
     passes: Passes,
+    device: str,
 ) -> Iterator[Trained]:
     """Train what `out` lacks of an arm. `passes` are shared by the arms that leave the backbone as it is."""
     arm = ARMS.get(name, ARMS["fednl"])
@@ -80,7 +81,7 @@ def train_arm(
                     folder.commit()
                     folder.publish()
                 else:
-                    run_directly(folder, open_sites(folder, members, valid, passes=passes))
+                    run_directly(folder, open_sites(folder, members, valid, passes=passes, device=device))
             (path / "finished").touch()
         if arm.plan.get("share") == "gates" or arm.plan.get("method") == "fedala":
             yield from (Trained(name, path / "sites" / site, site) for site in members)

@@ -20,6 +20,7 @@ from nestling.federated.weights import open_graft
 from nestling.files import atomic_write, write_json
 from nestling.models import GraftForCausalLM, fingerprint, load_model_tokenizer
 from nestling.models.graft.controls import bare_backbone, without_writes
+from nestling.ops import choose_device
 from nestling.training.config_file import check_keys, check_types
 from nestling.training.folder import Paths, RunFolder, listed
 from nestling.training.loop import Progress
@@ -37,7 +38,7 @@ class Experiment(NamedTuple):
     plan: dict[str, Any]
 
 
-_NEEDLE_PLAN = {"rounds": 2, "prompt_weight": 1.0}
+_NEEDLE_PLAN = {"rounds": 2, "prompt_weight": 0.3, "lr": 1e-2, "lora_lr": 1e-3}
 _PAPER_TESTS = dict.fromkeys(("1024", "2048", "4096", "8192", "16384"), 5)
 EXPERIMENTS = {
     "needles": Experiment(
@@ -82,6 +83,7 @@ def run_experiment(
     paper: bool = False,
     sizes: Mapping[str, Any] | None = None,
     graft: Mapping[str, Any] | None = None,
+    device: str = "auto",
     progress: Progress = lambda description, share: None,
     **settings: Any,
 ) -> Results:
@@ -102,8 +104,8 @@ def run_experiment(
         trained, passes = list[Trained](), Passes()
         for number, arm in enumerate(arms):
             progress(f"training {arm}", number / len(arms))
-            trained += train_arm(arm, model, clients, valid, work, graft, plan, passes)
-        marks = _mark(trained, made.items, work / f"marks-{_digest(made.items)}", progress)
+            trained += train_arm(arm, model, clients, valid, work, graft, plan, passes, device)
+        marks = _mark(trained, made.items, work / f"marks-{_digest(made.items)}", device, progress)
         results = Results(name, asdict(chosen), plan, [(item.site, item.group) for item in made.items], marks)
         write_json(path / f"{name}.json", asdict(results))
         return results
@@ -133,12 +135,12 @@ def _write_rows(folder: Path, made: Material, held_out: bool) -> dict[str, list[
     return {site: [str(file)] for site, file in files.items()}
 
 
-def _mark(trained: list[Trained], items: list[Item], folder: Path, progress: Progress) -> list[Marks]:
+def _mark(trained: list[Trained], items: list[Item], folder: Path, device: str, progress: Progress) -> list[Marks]:
     """Grafts whose memory sits above the same backbone are scored together, on one pass of it."""
     folder.mkdir(exist_ok=True)
     marks, together = [], dict[tuple[str, str | None], GraftForCausalLM]()
     for one in trained:
-        model = open_graft(one.folder)
+        model = open_graft(one.folder).to(choose_device(device))
         models = {(one.arm, one.owner): model}
         if one.arm == "fednl":
             models[NO_WRITES, None] = without_writes(model)

@@ -28,7 +28,7 @@ from nestling.reader.learning.examples import (
 from nestling.reader.learning.taught import Taught
 
 Progress = Callable[[str, float], None]
-RATES = {"least_squares": 0.5, "gradient": 1e-3}
+RATES = {"least_squares": 0.5, "gradient": 3e-4}
 _DAMPING = 0.05
 _LONGEST_STEP = 0.05  # as a share of the trained matrix's norm
 _STEP_TOKENS = 4096  # A batch with more goes through the model in parts.
@@ -43,15 +43,13 @@ class Teaching:
     epochs: int = 2
     batch_size: int = 8
     depth: int = 6
-    protection: float = 1.0
     seed: int = 0
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "depth"):
             check_count(name, getattr(self, name))
-        for name in ("rate", "protection"):
-            if (value := getattr(self, name)) is not None and not 0 < value < 1e6:
-                raise InputError(f"{name} must be above 0 and under a million, not {value}")
+        if self.rate is not None and not 0 < self.rate <= 10:
+            raise InputError(f"rate must be above 0 and at most 10, not {self.rate}")
 
     def layers(self, model: StreamingModel) -> list[int]:
         """The highest `depth` of the adapted layers."""
@@ -106,7 +104,7 @@ class Teacher:
 
     def invert(self) -> None:
         for place, new in self.moments.items():
-            total = (new + self.teaching.protection * self.taught.moments.get(place, 0)).double()
+            total = (new + self.taught.moments.get(place, 0)).double()
             total.diagonal().add_(_DAMPING * total.diagonal().median() + 1e-6 * total.diagonal().mean() + 1e-12)
             self.inverses[place] = torch.cholesky_inverse(torch.linalg.cholesky(total)).float()
 

@@ -65,13 +65,14 @@ def read_sources(
     classes: Sequence[str] = SENTIMENTS,
     encoder: str = ENCODER,
     max_rows: int | None = None,
+    device: str = "auto",
     progress: Progress = lambda description, share: None,
 ) -> list[Labelled]:
     """One source for each CSV, TSV or JSON lines file.
 
     `label`, `text` and `task` name columns that have none of the usual names. A label is a number, or one of
-    `classes`, which are spread from -1 to 1. Text is embedded by the hub model `encoder`. A source with over
-    `max_rows` rows, which is 3,000 by default for text, is sampled.
+    `classes`, which are spread from -1 to 1. Text is embedded by the hub model `encoder` on `device`. A source
+    with over `max_rows` rows, which is 3,000 by default for text, is sampled.
     """
     if not 2 <= len(paths) <= MOST_SOURCES:
         raise InputError(f"mixing needs from 2 to {MOST_SOURCES} sources, not {len(paths)}")
@@ -89,7 +90,7 @@ def read_sources(
     if not tables[0].columns:
         from nestling.theory.mixing.encoder import embed_texts
 
-        values = embed_texts(encoder, values, progress)
+        values = embed_texts(encoder, values, device, progress)
     inputs = np.split(np.asarray(values, np.float64), np.cumsum([len(rows) for rows in chosen[:-1]]))
     return [
         Labelled(name, numbers, np.array([row.label for row in rows]), _task_numbers(rows))

@@ -1,0 +1,64 @@
+"""Everything that needs a GPU, within ten minutes: the contract on the `cuda` back end, and then its benchmarks."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
+
+import psutil
+
+from nestling import testing
+from nestling.bench.suites import ON_GPU
+
+CONTRACT_SECONDS, TOTAL_SECONDS = 270, 570
+
+
+class Stage(NamedTuple):
+    """`outcome` is "passed", "failed" or "out of time"."""
+
+    name: str
+    outcome: str
+    log: str
+
+
+def check_gpu(out: Path, index: int, progress: Callable[[str, float], None]) -> list[Stage]:
+    """Each stage is a process with a log in `out`. The memories' contracts run at once, as they mostly compile."""
+    started, suite = monotonic(), Path(testing.__file__).with_name("on_gpu.py")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
+
+    def run(commands: dict[str, list[str]], until: float, **more: str) -> list[Stage]:
+        processes = {}
+        try:
+            for name, command in commands.items():
+                with (out / f"{name}.log").open("wb") as log:
+                    processes[name] = subprocess.Popen(
+                        [sys.executable, "-m", *command], stdout=log, stderr=log, env=environment | more
+                    )
+            while (running := [x for x in processes if processes[x].poll() is None]) and monotonic() - started < until:
+                progress(", ".join(running), (monotonic() - started) / TOTAL_SECONDS)
+                with suppress(subprocess.TimeoutExpired):
+                    processes[running[0]].wait(1)
+            outcomes = {None: "out of time", 0: "passed"}
+            return [Stage(x, outcomes.get(one.poll(), "failed"), str(out / f"{x}.log")) for x, one in processes.items()]
+        finally:
+            for process in (one for one in processes.values() if one.poll() is None):
+                with suppress(psutil.NoSuchProcess):
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        child.kill()
+                process.kill()
+                process.wait()
+
+    # fla's float32 products would otherwise be TF32, which the oracle's 1e-4 does not allow.
+    contracts = {
+        f"contract-{x}": ["pytest", *testing.pytest_arguments(suite), "-k", f"{x}-cuda"] for x in testing.ON_CUDA
+    }
+    stages = run(contracts, CONTRACT_SECONDS, TRITON_F32_DEFAULT="ieee")
+    for done, name in enumerate(ON_GPU):
+        until = (spent := monotonic() - started) + (TOTAL_SECONDS - spent) / (len(ON_GPU) - done)
+        stages += run({name: ["nestling", "bench", name, "--out", str(out)]}, until)
+    return stages

@@ -1,0 +1,64 @@
+"""What a deep memory's kernels are compiled for."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from nestling.ops.deep_rule import NORM_EPS, PROJECTIONS, DeepRule
+
+TILE = 16  # tokens, which is the least that a tensor core takes
+LARGEST_SIDE, LARGEST_MATRIX = 128, 64 * 128
+
+
+def padded(size: int) -> int:
+    return max(TILE, 1 << (size - 1).bit_length())
+
+
+def obstacle(dim: int, hidden: int) -> str | None:
+    """Why there are no kernels for this memory. Larger matrices would not fit in an A100's shared memory."""
+    if max(dim, hidden) > LARGEST_SIDE or padded(dim) * padded(hidden) > LARGEST_MATRIX:
+        return f"head size and hidden width may be up to 64 and 128, in either order; not {dim} and {hidden}"
+    return None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`D` and `F` are `dim` and `hidden` padded, and `P` is a memory's size. `k_memory` is k's number, or 0."""
+
+    dim: int
+    hidden: int
+    D: int
+    F: int
+    P: int
+    M: int
+    momentum: bool
+    erase: bool
+    self_target: bool
+    reads_each_token: bool
+    loss: str
+    huber_limit: float
+    max_rate: float
+    precision: str
+    q_memory: int
+    k_memory: int
+    v_memory: int
+    rate_memory: int
+    decay_memory: int
+    C: int = TILE
+    levels: int = TILE.bit_length() - 1
+    BLOCK: int = 4096
+    eps: float = NORM_EPS
+
+    @classmethod
+    def of(cls, rule: DeepRule, dim: int, hidden: int, momentum: bool, coarse: bool) -> Self:
+        """`coarse` products are TF32, which is finer than bfloat16 inputs. Otherwise three of those make one."""
+        return cls(
+            *(dim, hidden, padded(dim), padded(hidden), 2 * dim * hidden, rule.memories),
+            *(momentum, rule.erase, rule.self_target, rule.read == "token"),
+            *(rule.loss, float(rule.huber_limit), float(rule.max_rate), "tf32" if coarse else "tf32x3"),
+            **{f"{name}_memory": rule.adaptive.index(name) + 1 if name in rule.adaptive else 0 for name in PROJECTIONS},
+        )
+
+    @property
+    def launch(self) -> dict[str, int]:
+        """One stage, since a load that was fetched ahead could miss the store before it."""
+        return {"num_warps": 8 if self.D * self.F >= 4096 else 4, "num_stages": 1}
