@@ -21,6 +21,7 @@ from nestling.cli.lab import app as lab_app
 from nestling.cli.learn import learn, predict
 from nestling.cli.output import say, warn, warnings_on_stderr
 from nestling.cli.read import read
+from nestling.cli.study import ask, study
 from nestling.cli.theory import app as theory_app
 from nestling.cli.train import train
 from nestling.errors import InputError, RunFailed
@@ -28,7 +29,7 @@ from nestling.errors import InputError, RunFailed
 _UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, graft, read, generate, chat, learn, predict, inspect, check, check_gpu, bench):
+for command in (train, graft, read, generate, chat, learn, predict, study, ask, inspect, check, check_gpu, bench):
     app.command()(command)
 app.add_typer(eval_app, name="eval")
 app.add_typer(federate_app, name="federate")

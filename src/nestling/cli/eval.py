@@ -28,6 +28,7 @@ from nestling.cli.options import (
 )
 from nestling.cli.output import JsonFlag, print_json, print_table, progress_bar, say
 from nestling.cli.process import prepare_process
+from nestling.cli.study import exam
 from nestling.data import find_files
 from nestling.report.tables import with_interval
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Judge a model beside its controls, or designs against each other.", rich_markup_mode=None)
 app.command()(compare)
 app.command()(continual)
+app.command("study")(exam)
 
 Files = Annotated[list[Path], Argument(help="Text files or folders.")]
 Lengths = Annotated[str, Option(help="The prompts' lengths in tokens.")]

@@ -143,6 +143,7 @@ def mix(
     label: Annotated[str | None, Option(metavar="COLUMN", help="The labels, if not label, y, target, ...")] = None,
     text: Annotated[str | None, Option(metavar="COLUMN", help="The text, if not text, tweet, review, ...")] = None,
     task: Annotated[str | None, Option(metavar="COLUMN", help="What groups rows into tasks, if not task.")] = None,
+    ignore: Annotated[str | None, Option(metavar="COLUMNS", help="Columns to leave out: date,remarks")] = None,
     classes: Annotated[str | None, Option(help="Word labels in rising order: negative,neutral,positive")] = None,
     target: Annotated[str | None, Option(help="Each source's weight in the test, such as 1,3 (equal).")] = None,
     encoder: Encoder = None,
@@ -166,7 +167,7 @@ def mix(
     if report:
         check_writable("--report", report, (".html", ".htm"))
     reading = _changes(None, label=label, text=text, task=task, encoder=encoder, max_rows=max_rows, device=device)
-    reading |= {"classes": parse_list(classes)} if classes else {}
+    reading |= {name: parse_list(text) for name, text in (("classes", classes), ("ignore", ignore)) if text}
     options = _changes(assignments, context=context, contexts=contexts, width=width, penalty=penalty, dim=dim)
     options |= {"splits": splits, "try_sizes": sizes, "seed": seed}
     options |= {"target": parse_numbers("--target", target, float, repeats=True)} if target else {}

@@ -21,22 +21,30 @@ _PARQUET_BATCH = 64
 logger = logging.getLogger(__name__)
 
 
-def find_files(paths: Iterable[str | os.PathLike[str]], ignore: Collection[Path] = ()) -> list[Path]:
+def find_files(
+    paths: Iterable[str | os.PathLike[str]], ignore: Collection[Path] = (), skips: bool = False
+) -> list[Path]:
     """The text files at `paths`, in the order given, with each folder's files sorted by name.
 
     A missing, empty or binary file is refused. Inside a folder, empty and binary files are skipped with a warning,
-    and hidden ones and those in `ignore` silently.
+    and hidden ones and those in `ignore` silently. With `skips`, so are such files among others that were named.
     """
     ignored = {path.resolve() for path in ignore}
-    files = []
+    files, flaws = [], []
     for path in map(Path, paths):
         with _naming(path):
             if path.is_dir():
                 files += _find_in_folder(path, ignored)
             elif flaw := _flaw(path):
-                raise InputError(f"{path} {flaw}")
+                if not (skips and path.exists()):
+                    raise InputError(f"{path} {flaw}")
+                flaws.append((path, flaw))
             else:
                 files.append(path)
+    for path, flaw in flaws:
+        if not files:
+            raise InputError(f"{path} {flaw}")
+        logger.warning("skipping %s, which %s", path, flaw)
     return files
 
 
@@ -111,6 +119,8 @@ def _flaw(path: Path) -> str | None:
         return None
     with open_text(path, errors="replace") as file:
         while piece := file.read(_PIECE_CHARACTERS):
+            if piece.startswith("%PDF-"):
+                return "is a PDF; save its text as a .txt file"
             if "\0" in piece:
                 return "is binary or UTF-16, not UTF-8 text"
             if not piece.isspace():
@@ -141,7 +151,7 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def _documents(path: Path, records: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[Document]:
     empty = True
     for place, record in records:
-        if text := _text_field(record, place):
+        if text := text_field(record, place):
             empty = False
             yield _cut(text)
     if empty:
@@ -153,7 +163,8 @@ def _cut(text: str) -> Iterator[str]:
         yield text[start : start + _PIECE_CHARACTERS]
 
 
-def _text_field(record: dict[str, Any], place: str) -> str | None:
+def text_field(record: dict[str, Any], place: str) -> str | None:
+    """A JSON row's "text"."""
     text = record[text_column(list(record), place)]
     if text is None:
         return None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -12,14 +13,19 @@ from transformers import PreTrainedTokenizerBase
 
 from nestling.data import start_token_id
 from nestling.data.answers import Rows, read_rows
+from nestling.data.notes import Notes, read_notes
 from nestling.errors import InputError
 from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer, place
+from nestling.models.level_config import check_count
+from nestling.models.stack import Stack
 from nestling.reader.chat import frame_turn
 from nestling.reader.learning.pupil import Learned, Pupil
 from nestling.reader.learning.taught import Taught
 from nestling.reader.learning.teaching import Progress
 from nestling.reader.memory_file import graft_settings, load_memory, save_memory
 from nestling.reader.reading import Reading
+from nestling.reader.studying.asking import Answer, Questioner
+from nestling.reader.studying.student import Student, Studied, Studying
 from nestling.reader.text import TextStream, TokenSource, check_text
 from nestling.reader.trace import Trace
 
@@ -192,6 +198,24 @@ class Reader:
         with self._evaluating():
             pupil = Pupil(self.model, self.tokenizer, progress)
             return pupil.predict(self.taught, read_rows(rows, answers=False), mode, max_new_tokens)
+
+    def study(self, documents: Notes, progress: Progress = lambda description, share: None, **options: Any) -> Studied:
+        """Put files, folders or (title, text) pairs into the levels. `options` are the fields of `Studying`.
+
+        Ctrl-C keeps what was learned so far, and a failure leaves the memory as it was.
+        """
+        if self.frozen:
+            raise InputError("a frozen reader cannot study")
+        with self._evaluating():
+            student = Student(self.model, self.tokenizer, read_notes(documents), Studying(**options))
+            return student.run(self.taught, partial(setattr, self, "taught"), progress)
+
+    def ask(self, question: str, max_new_tokens: int = 24) -> Answer:
+        """A short answer from what was taught, with an empty window. What was only read plays no part."""
+        check_count("max_new_tokens", max_new_tokens)
+        with self._reading_mode():
+            questioner = Questioner(Stack(self.model), self.tokenizer)
+            return dict(questioner.answers([questioner.prompt(question)], max_new_tokens))[0]
 
     def save(self, path: str | Path) -> None:
         """Write the memory to a file, atomically."""

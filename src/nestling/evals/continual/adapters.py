@@ -41,7 +41,10 @@ class Lora(Learner):
 
     def learn(self, rows: Sequence[Row]) -> None:
         super().learn(rows)
-        examples, teaching = list(map(self.pupil.speller.example, rows)), self.bench.teaching
+        self.train(list(map(self.pupil.speller.example, rows)))
+
+    def train(self, examples: Sequence[Example]) -> None:
+        teaching = self.bench.teaching
         for share in self.bench.passes.prepare(self.pupil.stack, examples):
             self.bench.progress("reading the examples", share)
         batches = shuffled_batches(examples, teaching.batch_size, self.epochs, teaching.seed)

@@ -1,7 +1,7 @@
 """What a deep memory's kernels are compiled for."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from nestling.ops.deep_rule import NORM_EPS, PROJECTIONS, DeepRule
 
@@ -51,11 +51,14 @@ class Plan:
     @classmethod
     def of(cls, rule: DeepRule, dim: int, hidden: int, momentum: bool, coarse: bool) -> Self:
         """`coarse` products are TF32, which is finer than bfloat16 inputs. Otherwise three of those make one."""
+        numbers: dict[str, Any] = {
+            f"{x}_memory": rule.adaptive.index(x) + 1 if x in rule.adaptive else 0 for x in PROJECTIONS
+        }
         return cls(
             *(dim, hidden, padded(dim), padded(hidden), 2 * dim * hidden, rule.memories),
             *(momentum, rule.erase, rule.self_target, rule.read == "token"),
             *(rule.loss, float(rule.huber_limit), float(rule.max_rate), "tf32" if coarse else "tf32x3"),
-            **{f"{name}_memory": rule.adaptive.index(name) + 1 if name in rule.adaptive else 0 for name in PROJECTIONS},
+            **numbers,
         )
 
     @property

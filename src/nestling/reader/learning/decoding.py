@@ -77,17 +77,19 @@ class Decoder:
     @torch.no_grad()
     def free(
         self, prompts: Sequence[Tokens], most: int, ends: Callable[[int], bool]
-    ) -> Iterator[tuple[int, list[int]]]:
-        """A prompt's number and its greedy continuation, of at `most` so many tokens, up to one that `ends` it."""
+    ) -> Iterator[tuple[int, tuple[list[int], float]]]:
+        """A prompt's number, and its greedy continuation with its loss: `most` tokens, or up to one that `ends` it."""
         for group, hidden, rows in self._prompted(prompts, _WRITING_BATCHES):
             texts: dict[int, list[int]] = {at: [] for at in group}
+            losses = dict.fromkeys(group, 0.0)
             while texts:
-                tokens = ops.linear(hidden, self.table).argmax(1).tolist()
+                logs, tokens = (x.tolist() for x in ops.linear(hidden, self.table).float().log_softmax(1).max(1))
                 going = []
                 for row, (at, token) in enumerate(zip(list(texts), tokens, strict=True)):
                     texts[at].append(token)
+                    losses[at] -= logs[row]
                     if ends(token) or len(texts[at]) >= most:
-                        yield at, texts.pop(at)
+                        yield at, (texts.pop(at), losses[at])
                     else:
                         going.append(row)
                 if going:

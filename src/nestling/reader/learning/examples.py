@@ -100,9 +100,9 @@ def upper_hidden(stack: Stack, batch: Batch, taps: dict | None = None) -> Tensor
     return stack.run(batch.x, batch.ids, stack.empty(len(batch.x))[batch.first :], batch.first, taps=taps)[0]
 
 
-def answer_losses(stack: Stack, batch: Batch, taps: dict | None = None) -> Tensor:
-    """The loss [N] of each scored token."""
-    logits = ops.linear(upper_hidden(stack, batch, taps)[batch.scored], stack.head.weight)
+def answer_losses(stack: Stack, batch: Batch, hidden: Tensor | None = None) -> Tensor:
+    """The loss [N] of each scored token, from the batch's `upper_hidden` if that is at hand."""
+    logits = ops.linear((upper_hidden(stack, batch) if hidden is None else hidden)[batch.scored], stack.head.weight)
     return ops.cross_entropy(logits.float(), batch.targets)
 
 

@@ -107,7 +107,7 @@ class Pupil:
         special = set(tokenizer.all_special_ids)
         ends = cache(lambda token: token in special or "\n" in tokenizer.decode([token]))
         texts = self._collect(decoder.free(prompts, most, ends), len(prompts))
-        return [str(tokenizer.decode(ids, skip_special_tokens=True)).partition("\n")[0].strip() for ids in texts]
+        return [str(tokenizer.decode(ids, skip_special_tokens=True)).partition("\n")[0].strip() for ids, _ in texts]
 
     def features(self, rows: Sequence[Row]) -> Tensor:
         """[N,D], from the model as it was trained."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from nestling.models.levels import Place, widen
 from nestling.reader.learning.readout import LabelReadout
 
 PREFIX = "taught."
+_DIGEST_BYTES = 32
+
+
+class Bookmark(NamedTuple):
+    """Where an unfinished study stopped. The `digest` is of its documents and settings."""
+
+    digest: str
+    step: int
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Taught:
         labels: the short answers seen so far, if all were short.
         readout: the label read-out, whose classes are the first of `labels`.
         method: that of the last `learn`.
+        studies, bookmark: how many studies have been finished, and the last if it was not.
     """
 
     changes: Mapping[Place, Tensor] = field(default_factory=dict)
@@ -34,6 +43,8 @@ class Taught:
     labels: tuple[str, ...] = ()
     readout: LabelReadout | None = None
     method: str | None = None
+    studies: int = 0
+    bookmark: Bookmark | None = None
 
     @property
     def nbytes(self) -> int:
@@ -58,6 +69,9 @@ class Taught:
         named = {f"readout.{name}": x for name, x in self.readout._asdict().items()} if self.readout else {}
         for kind, tensors in (("change", self.changes), ("moments", self.moments)):
             named |= {f"{kind}.{layer}.{matrix}": x for (layer, matrix), x in tensors.items()}
+        if self.changes:  # of one size, whatever was studied
+            digest, step = self.bookmark or ("00" * _DIGEST_BYTES, 0)
+            named["study"] = torch.tensor([self.studies, step, *bytes.fromhex(digest)])
         return {PREFIX + name: x.contiguous() for name, x in named.items()}
 
     def metadata(self) -> dict[str, str]:
@@ -83,9 +97,19 @@ class Taught:
             readout = LabelReadout(*(_take(left, f"readout.{name}", shape).cpu().double() for name, shape in named))
             if not count or readout.counts.min() < 0:
                 raise InputError("the read-out has no labels, or a negative count")
+        counts = left.pop("study", torch.zeros(2 + _DIGEST_BYTES, dtype=torch.long))
+        if (
+            counts.shape != (2 + _DIGEST_BYTES,)
+            or counts.dtype != torch.long
+            or counts.min() < 0
+            or counts[2:].max() > 255
+        ):
+            raise InputError(f"the tensor {PREFIX + 'study'!r} is not two counts and a digest")
+        studies, step, *digest = counts.tolist()
+        bookmark = Bookmark(bytes(digest).hex(), step) if step else None
         for name in left:
             raise InputError(f"the tensor {PREFIX + name!r} is not one of this model")
-        return cls(parts["change"], parts["moments"], labels, readout, method)
+        return cls(parts["change"], parts["moments"], labels, readout, method, studies, bookmark)
 
 
 def saved_labels(metadata: Mapping[str, str]) -> tuple[tuple[str, ...], str | None]:

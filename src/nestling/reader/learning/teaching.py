@@ -6,6 +6,8 @@ The fastest level steps at every batch, and each slower one as much more rarely 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,14 +60,30 @@ class Teaching:
         return model.config.adapted_layers()[-self.depth :]
 
 
+class Part(NamedTuple):
+    """A batch, and its loss as a function of the head's inputs [B,T,D]."""
+
+    batch: Batch
+    loss: Callable[[Tensor], Tensor]
+
+
+def answer_parts(stack: Stack, batches: Sequence[Batch]) -> list[Part]:
+    """The mean loss of all the batches' scored tokens."""
+    count = sum(len(batch.targets) for batch in batches)
+    return [
+        Part(x, partial(lambda batch, hidden: answer_losses(stack, batch, hidden).sum() / count, x)) for x in batches
+    ]
+
+
 class Teacher:
     """Steps copies of what was `taught`. It works within `lesson`, while the model's matrices hold them."""
 
-    def __init__(self, model: StreamingModel, taught: Taught, teaching: Teaching) -> None:
+    def __init__(self, model: StreamingModel, taught: Taught, teaching: Teaching, together: bool = False) -> None:
+        """With `together`, every level steps at every batch."""
         config, layers = model.config, teaching.layers(model)
         self.model, self.stack, self.taught, self.teaching = model, Stack(model), taught, teaching
         self.sites = [site for site in config.sites() if site.place[0] in layers]
-        self.periods = [chunk // config.levels[0] for chunk in config.levels]
+        self.periods = [1 if together else chunk // config.levels[0] for chunk in config.levels]
         self.rate, self.steps = teaching.rate or RATES[teaching.rule], 0
         self.trained = {site.place: self.stack.matrix(site.place).weight.data for site in self.sites}
         self.norms = {place: weight.float().norm() for place, weight in self.trained.items()}
@@ -103,17 +121,18 @@ class Teacher:
             self.moments.setdefault(place, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.T, x)
 
     def invert(self) -> None:
-        for place, new in self.moments.items():
-            total = (new + self.taught.moments.get(place, 0)).double()
+        moments = self.result.moments
+        for place in self.trained:
+            total = moments[place].to(torch.float64, copy=True)
             total.diagonal().add_(_DAMPING * total.diagonal().median() + 1e-6 * total.diagonal().mean() + 1e-12)
             self.inverses[place] = torch.cholesky_inverse(torch.linalg.cholesky(total)).float()
 
-    def step(self, batches: Sequence[Batch], share: float, is_last: bool) -> float:
-        """Learn from one batch, given in parts, at this `share` of the rate. Returns its mean loss."""
-        count, loss, found = sum(len(batch.targets) for batch in batches), 0.0, []
-        for batch in batches:
+    def step(self, parts: Sequence[Part], share: float, is_last: bool) -> float:
+        """Learn from the sum of some losses, at this `share` of the rate. Returns that sum."""
+        loss, found = 0.0, []
+        for batch, loss_of in parts:
             with torch.enable_grad():
-                part = answer_losses(self.stack, batch, taps := self._taps()).sum() / count
+                part = loss_of(upper_hidden(self.stack, batch, taps := self._taps()))
             inputs, outputs = zip(*(tap.release() for tap in taps.values()), strict=True)
             errors = torch.autograd.grad(part, outputs)
             found.append(
@@ -184,7 +203,7 @@ def teach(
             teacher.invert()
         batches = shuffled_batches(examples, teaching.batch_size, teaching.epochs, teaching.seed)
         for number, some in enumerate(batches):
-            parts = list(in_parts(some, _STEP_TOKENS))
+            parts = answer_parts(stack, list(in_parts(some, _STEP_TOKENS)))
             losses.append(teacher.step(parts, 1 - number / len(batches), number + 1 == len(batches)))
             progress(f"learning, loss {losses[-1]:.3f}", (number + 1) / len(batches))
     last = losses[-len(batches) // teaching.epochs :]

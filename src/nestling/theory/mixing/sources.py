@@ -62,6 +62,7 @@ def read_sources(
     label: str | None = None,
     text: str | None = None,
     task: str | None = None,
+    ignore: Sequence[str] = (),
     classes: Sequence[str] = SENTIMENTS,
     encoder: str = ENCODER,
     max_rows: int | None = None,
@@ -70,9 +71,9 @@ def read_sources(
 ) -> list[Labelled]:
     """One source for each CSV, TSV or JSON lines file.
 
-    `label`, `text` and `task` name columns that have none of the usual names. A label is a number, or one of
-    `classes`, which are spread from -1 to 1. Text is embedded by the hub model `encoder` on `device`. A source
-    with over `max_rows` rows, which is 3,000 by default for text, is sampled.
+    `label`, `text` and `task` name columns that have none of the usual names, and `ignore` those to leave out.
+    A label is a number, or one of `classes`, which are spread from -1 to 1. Text is embedded by the hub model
+    `encoder` on `device`. A source with over `max_rows` rows, which is 3,000 by default for text, is sampled.
     """
     if not 2 <= len(paths) <= MOST_SOURCES:
         raise InputError(f"mixing needs from 2 to {MOST_SOURCES} sources, not {len(paths)}")
@@ -81,7 +82,8 @@ def read_sources(
         raise InputError(f"{folder} is a folder; give one table for each source")
     named = {key: (name.strip().lower(),) for key, name in ((_LABEL, label), (_TEXT, text), (_TASK, task)) if name}
     spread = dict(zip((x.strip().lower() for x in classes), np.linspace(-1, 1, len(classes)).tolist(), strict=True))
-    tables = [_read(file, {_LABEL: LABELS} | named, spread) for file in find_files(files)]
+    left_out = {*_ROW_NAMES, *(name.strip().lower() for name in ignore)}
+    tables = [_read(file, {_LABEL: LABELS} | named, spread, left_out) for file in find_files(files)]
     for file, table in zip(files, tables, strict=True):
         _check(file, table, files[0], tables[0].columns)
     limit = max_rows or (None if tables[0].columns else TEXT_ROWS)
@@ -98,10 +100,11 @@ def read_sources(
     ]
 
 
-def _read(file: Path, wanted: dict[str, Any], classes: dict[str, float]) -> _Table:
+def _read(file: Path, wanted: dict[str, Any], classes: dict[str, float], left_out: set[str]) -> _Table:
     commas, table = has_decimal_commas(file, wanted), _Table([], [])
     for place, cells in read_table(file, wanted, others=True):
         label, task = cells.pop(_LABEL), str(cells.pop(_TASK if _TASK in cells else "task", "")).strip()
+        cells = {name: cell for name, cell in cells.items() if name not in left_out}
         word = label.strip().lower() if isinstance(label, str) else None
         advice = "; for words, give their order with --classes"
         number = classes[word] if word in classes else _number(place, "the label", label, commas, advice)
@@ -113,7 +116,7 @@ def _read(file: Path, wanted: dict[str, Any], classes: dict[str, float]) -> _Tab
             raise InputError(f"{place} and the first row differ in having the column {differing[0]!r}")
         if texts and not texts[0].strip():
             raise InputError(f"{place} has no text")
-        advice = "; if it holds the text, say so with --text"
+        advice = "; if it is no column of numbers, name it with --text or --ignore"
         numbers = [_number(place, f"column {name!r}", named[name], commas, advice) for name in table.columns]
         table.rows.append(_Row(texts[0].strip() if texts else np.array(numbers), number, task))
         if len(table.rows) * (len(numbers) + 32) > MOST_NUMBERS:
@@ -125,8 +128,7 @@ def _flattened(place: str, cells: dict[str, Any]) -> dict[str, Any]:
     """A list in a JSON row is so many columns."""
     named: dict[str, Any] = {}
     for name, cell in cells.items():
-        if name not in _ROW_NAMES:
-            named |= {f"{name}[{at}]": one for at, one in enumerate(cell)} if isinstance(cell, list) else {name: cell}
+        named |= {f"{name}[{at}]": one for at, one in enumerate(cell)} if isinstance(cell, list) else {name: cell}
     if not 1 <= len(named) <= MOST_COLUMNS:
         raise InputError(f"{place} needs a text column, or 1 to {MOST_COLUMNS:,} of numbers; it has {len(named):,}")
     return named

@@ -1,0 +1,120 @@
+"""`nestling study`, `nestling ask` and `nestling eval study`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from nestling.cli.options import Assignments, Backend, Device, Levels, Model, Sinks, Window, graft_settings, parse_list
+from nestling.cli.output import JsonFlag, print_json, print_table, print_tables, progress_bar, say, warn
+from nestling.cli.process import prepare_process
+from nestling.cli.reading import open_reader
+from nestling.data.notes import read_notes
+from nestling.files import write_json
+
+Minutes = Annotated[float | None, Option(help="The time budget (30 by default).")]
+Practice = Annotated[int | None, Option(help="Practice questions for each answer (40 by default).")]
+Depth = Annotated[int | None, Option(help="How many of the top adapted layers learn (15 by default).")]
+
+
+def study(
+    model: Model,
+    files: Annotated[list[Path], Argument(help="Text, Markdown or JSON lines files, or folders of them.")],
+    memory: Annotated[Path, Option(metavar="FILE", help="A memory file: added to if it exists, and saved.")],
+    minutes: Minutes = None,
+    practice: Practice = None,
+    depth: Depth = None,
+    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Fixes the questions.")] = None,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Put documents into a memory, for `ask`. After Ctrl-C or a short budget, the same command goes on."""
+    notes = read_notes(files, ignore=[memory])
+    reader = open_reader(model, memory, False, graft_settings(window, sinks, levels, assignments), device, backend)
+    before = reader.taught
+    try:
+        with progress_bar() as update:
+            studied = reader.study(notes, update, **_given(minutes=minutes, practice=practice, depth=depth, seed=seed))
+    except KeyboardInterrupt:
+        if reader.taught is not before:
+            reader.save(memory)
+            warn(f"What was learned so far is in {memory}.")
+        raise
+    reader.save(memory)
+    if studied.done < 1:
+        warn(f"Warning: the time ran out after {studied.done:.0%} of the practice; the same command goes on from there")
+    if as_json:
+        print_json(asdict(studied))
+        return
+    print_table(["document", "self-test"], [[x.title, f"{x.right} of {x.asked}"] for x in studied.self_test])
+    say(f"Studied {studied.documents:,} documents with {studied.questions:,} questions, into {memory}.")
+
+
+def ask(
+    model: Model,
+    question: Annotated[str, Argument(help="A question with a short answer.")],
+    memory: Annotated[Path, Option(metavar="FILE", help="The memory file that study made. It is not changed.")],
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 24,
+    window: Window = None,
+    sinks: Sinks = None,
+    levels: Levels = None,
+    assignments: Assignments = None,
+    device: Device = "auto",
+    backend: Backend = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer from what a memory has studied, with the documents gone."""
+    prepare_process()
+    from nestling.reader import Reader
+
+    reader = Reader(model, memory, True, graft_settings(window, sinks, levels, assignments), device, backend)
+    answer = reader.ask(question, max_new_tokens)
+    if as_json:
+        print_json(answer._asdict())
+    else:
+        say(answer.text)
+        warn(f"Confidence: {answer.confidence:.0%}")
+
+
+def exam(
+    model: Model,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the results. Run again to resume.")],
+    file: Annotated[
+        Path | None, Argument(help="JSON lines of title, text and questions. Without it, facts are invented.")
+    ] = None,
+    tune: Annotated[Path | None, Option(metavar="FILE", help="Another such file, to tune the baselines on.")] = None,
+    documents: Annotated[int, Option(help="Invented documents in a draw.")] = 20,
+    draws: Annotated[int, Option(help="Draws of them.")] = 1,
+    methods: Annotated[str | None, Option(help="Some of study,none,reading,lora,prompt,bm25")] = None,
+    minutes: Minutes = None,
+    practice: Practice = None,
+    depth: Depth = None,
+    device: Device = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Ask about documents after studying them, beside search and other baselines."""
+    prepare_process()
+    from nestling.evals.study import study_exam
+
+    options = _given(
+        minutes=minutes, practice=practice, depth=depth, methods=methods and parse_list(methods), tune=tune
+    )
+    with progress_bar() as update:
+        results = study_exam(
+            model, file, out=out, documents=documents, draws=draws, device=device, progress=update, **options
+        )
+    write_json(out / "study.json", asdict(results))
+    if as_json:
+        print_json(asdict(results))
+    else:
+        print_tables([results.table()])
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}

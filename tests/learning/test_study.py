@@ -1,0 +1,132 @@
+import json
+from random import Random
+
+import pytest
+import torch
+
+from nestling import Reader
+from nestling.data.facts import Question, invent
+from nestling.data.notes import read_notes
+from nestling.evals.study.marking import is_right, overlap
+from nestling.models.stack import Stack
+from nestling.reader.learning.examples import Passes
+from nestling.reader.learning.teaching import Teacher
+from nestling.reader.studying.anchor import Anchor
+from nestling.reader.studying.practice import gaps, sentences
+from tests.learning.conftest import FIRST
+from tests.training.small_run import TEXT
+
+NOTES = [("Q" * 12, "It holds 7."), ("Z" * 12, "It holds 4.")]  # A random model needs long titles to tell them apart.
+FLAGS = ("--memory", "m", "--practice", 16, "--json")
+
+
+@pytest.fixture(autouse=True)
+def small_anchor(monkeypatch):
+    monkeypatch.setattr("nestling.reader.studying.anchor.ROWS", 8)
+    monkeypatch.setattr("nestling.reader.studying.anchor.LENGTH", 12)
+
+
+def test_questions_hide_names_and_numbers_and_name_their_document():
+    text = "Dr. Ada Vale built it on 3 May 1901 for $4,500. It exports dried figs.\n\nThe Bank of Orm owns Keep."
+    found = [gaps("Keep", sentence) for sentence in sentences(text)]
+    assert {"Ada Vale", "3 May 1901", "$4,500"} <= {gap.answer for gap in found[0]}
+    assert [gap.answer for gap in found[1]] == ["figs"] and "Keep" not in {gap.answer for gap in found[2]}
+    assert found[2][0].answer == "Bank of Orm"
+    questions = [found[1][0].question(Random(seed)) for seed in range(40)]
+    assert len(set(questions)) > 30 and all("Keep" in x and "figs" not in x and x.endswith("?") for x in questions)
+
+
+def test_what_is_studied_is_answered_and_a_correction_replaces_it(base):
+    reader = Reader(base)
+    reader.learn(FIRST)
+    studied, labels = reader.study(NOTES, practice=500, distillation=0), reader.predict([x for x, _ in FIRST])
+    assert (studied.documents, studied.done) == (2, 1) and all(x.right for x in studied.self_test)
+    assert labels == [label for _, label in FIRST]
+    reader.read(TEXT[:1500])
+    assert [reader.ask(f"How many {x} holds?").text for x, _ in NOTES] == ["7", "4"]
+    reader.study([(NOTES[0][0], "It holds 9.")], practice=500, distillation=0)
+    assert (answer := reader.ask(f"How many {NOTES[0][0]} holds?")).text == "9" and 0 < answer.confidence <= 1
+
+
+def test_distillation_holds_the_model_to_its_earlier_predictions(base):
+    plain = Reader(base)
+    ids = torch.tensor([x.ids for x in Anchor.sample(Stack(plain.model), plain.tokenizer, Passes(1), 0).examples])
+
+    def drift(distillation):
+        reader = Reader(base, settings={"level_rate": 0.0})
+        reader.study(NOTES, practice=100, distillation=distillation)
+        before = reader.model(ids).logits.log_softmax(-1)
+        with reader.taught.applied(reader.model):
+            return (before.exp() * (before - reader.model(ids).logits.log_softmax(-1))).sum(-1).mean()
+
+    assert drift(3.0) < 0.7 * drift(0.0)
+
+
+def test_the_file_keeps_no_text_and_one_size_and_other_files_are_skipped(cli, base, tmp_path):
+    (folder := tmp_path / "notes").mkdir()
+    (folder / "a.pdf").write_text("%PDF-1.4 1 0 obj")
+    assert "holds no text" in cli("study", base, folder, *FLAGS).refusal() and not (tmp_path / "m").exists()
+    (folder / "keep.md").write_text("\ufeff# Zorvath\r\n\r\n- It was **built** in [1432](x.html).\r\n")
+    first = cli("study", base, folder, *FLAGS)
+    assert "a.pdf" in first.err and first.json()["self_test"][0]["title"] == "Zorvath"
+    assert read_notes(folder)[0].text.strip() == "It was built in 1432."
+    size = (tmp_path / "m").stat().st_size
+    (tmp_path / "more.jsonl").write_text("".join(json.dumps({"Title": x, "text": y}) + "\n" for x, y in NOTES))
+    assert cli("study", base, "more.jsonl", folder / "a.pdf", *FLAGS).json()["documents"] == 2
+    assert len(saved := (tmp_path / "m").read_bytes()) == size and b"Zorvath" not in saved
+    assert cli("ask", base, "When?", "--memory", "m", "--json").json().keys() == {"text", "confidence"}
+    assert "empty" in cli("ask", base, " ", "--memory", "m").refusal() and (tmp_path / "m").read_bytes() == saved
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, OSError])
+def test_ctrl_c_keeps_its_work_and_resumes_but_a_failure_keeps_nothing(cli, base, tmp_path, monkeypatch, stop):
+    (tmp_path / "a.txt").write_text("Q holds 7. Z holds 4. Y holds 2. X holds 1. W holds 5.")
+    step, whole = Teacher.step, Reader(base).study(tmp_path / "a.txt", practice=16).questions
+
+    def stopping(teacher, *arguments):
+        if teacher.steps == 2:
+            raise stop
+        return step(teacher, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Teacher, "step", stopping)
+        assert cli("study", base, "a.txt", *FLAGS).code == (130 if stop is KeyboardInterrupt else 1)
+    assert (tmp_path / "m").exists() == (stop is KeyboardInterrupt)
+    result = cli("study", base, "a.txt", *FLAGS).json()
+    assert (result["done"], result["questions"]) == (1, whole - 2 * 16 * (stop is KeyboardInterrupt))
+
+
+def test_the_time_budget_ends_a_study(base, monkeypatch):
+    clock = iter(range(10_000))
+    monkeypatch.setattr("nestling.reader.studying.student.monotonic", lambda: next(clock))
+    studied = (reader := Reader(base)).study(NOTES, minutes=0.5, practice=1000)
+    assert 0 < studied.done < 0.3 and reader.taught.bookmark.step == studied.questions // 16
+
+
+def test_marks_and_invented_facts():
+    question = Question("When?", "1432", 0, ("1500",))
+    texts = ["In 1432.", "1432 or 1500", "14321", "1432" + " x" * 10]
+    assert [is_right(text, question) for text in texts] == [True, False, False, False]
+    assert overlap("In the 1432.", question) == pytest.approx(2 / 3)
+    exam, revised = invent(9), invent(9, revised=5)
+    assert all(x.answer in exam.notes[x.note].text and x.answer not in x.rivals for x in exam.questions)
+    changed = [
+        (old, new) for old, new in zip(exam.questions, revised.questions, strict=True) if old.answer != new.answer
+    ]
+    assert len(changed) == 5 and all(old.answer in new.rivals for old, new in changed)
+
+
+def test_every_method_sits_a_users_exam(cli, base, tmp_path):
+    rows = [
+        {"title": x, "text": y, "questions": [{"question": f"What has {x}?", "answer": y[-2]}]}
+        for x, y in [*NOTES, ("K", "It has 2.")]
+    ]
+    (tmp_path / "exam.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    methods = cli(
+        "eval", "study", base, "exam.jsonl", "--tune", "exam.jsonl", "--out", "out", "--practice", 16, "--json"
+    ).json()["methods"]
+    assert list(methods) == ["study", "none", "reading", "lora", "prompt", "bm25"]
+    assert (
+        methods["bm25"]["f1"] == methods["prompt"]["f1"] and methods["none"]["bytes"] == 0 < methods["study"]["bytes"]
+    )
+    assert methods["study"]["tokens_per_question"] < methods["prompt"]["tokens_per_question"]
