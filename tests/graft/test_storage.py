@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import nestling
+from nestling.data.hub import has_cached_weights
 from nestling.errors import InputError
 from tests.graft.tiny import FAMILIES, save_pretrained, shaken, tiny_backbone, tiny_graft
 from tests.models.tiny import assert_close, tokens
@@ -128,3 +129,16 @@ def test_a_memory_from_another_base_or_graft_is_refused(base, tmp_path):
     ):
         with pytest.raises(InputError, match=f"{memory} was made by the model .* not by"):
             nestling.Reader(model, tmp_path / memory)
+
+
+def test_only_what_is_whole_in_the_hubs_cache_is_used_without_asking(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    commit, repository = "a" * 40, tmp_path / "models--some--model"
+    for folder in ("refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    for name in ("config.json", "model.safetensors.index.json"):
+        (repository / "snapshots" / commit / name).write_text('{"weight_map": {"w": "one.safetensors"}}')
+    assert not has_cached_weights("some/model", None)
+    (repository / "snapshots" / commit / "one.safetensors").touch()
+    assert [has_cached_weights("some/model", x) for x in (None, commit, "main", "b" * 40)] == [True, True, False, False]

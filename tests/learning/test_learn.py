@@ -105,6 +105,10 @@ def test_long_answers_go_to_the_levels_and_come_back_freely(base):
     assert reader.generate("aaaa\nAnswer:", 30).startswith(" a b c d")
     with pytest.raises(InputError, match="no labels"):
         reader.predict(["aaaa"], "labels")
+    assert reader.learn(FIRST).method == "readout" and reader.predict(["aaaa 1"]) == ["red"]
+    with torch.inference_mode():
+        reader.learn(rows)
+    assert reader.predict(["aaaa"]) == [rows[0][1]] and reader.predict(["aaaa 1"], "labels") == ["red"]
 
 
 def test_reading_and_learning_share_a_file_and_leave_each_other_alone(base, model, tmp_path):  # a graft and a Hope

@@ -47,7 +47,7 @@ def test_run_and_grid(cli):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (("--dim", 1000), " GB"),
+        (("--dim", 5000), " GB"),
         (("--dim", 8, "--width", 10**9), " GB"),
         (("--dim", 0), "dim must be"),
         (("--dim", 8, "--mix", 0.5), "two sources"),

@@ -61,6 +61,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 2 after the user's mistake, 130 after Ctrl-C, and 1 after any other fault."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It would go online even for cached files.
     try:
         with warnings_on_stderr():
             sys.exit(app(arguments or ["--help"], prog_name="nestling", standalone_mode=False) or 0)

@@ -11,7 +11,7 @@ from nestling.data.text import find_files
 from nestling.errors import InputError
 
 MOST_ROWS, LONGEST_TEXT = 1_000_000, 100_000
-_LONGEST_LABEL, _MOST_LABEL_WORDS, _MOST_REPORTED = 80, 6, 10
+_LONGEST_LABEL, _MOST_LABEL_WORDS, _MOST_REPORTED = 200, 6, 10
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +64,12 @@ def cell_text(place: str, name: str, cell: Any) -> str:
         raise InputError(f"{place}: the {name} holds half of a surrogate pair") from None
 
 
-def is_label(answer: str) -> bool:
-    """Whether an answer is short enough to be the name of a class."""
-    return len(answer) <= _LONGEST_LABEL and len(answer.split()) <= _MOST_LABEL_WORDS and "\n" not in answer
+def are_labels(rows: Sequence[Row]) -> bool:
+    """Whether the answers name classes: each is one line, and they are all short or else come twice on average."""
+    answers = {row.answer for row in rows}
+    if any("\n" in answer or len(answer) > _LONGEST_LABEL for answer in answers):
+        return False
+    return 2 * len(answers) <= len(rows) or all(len(answer.split()) <= _MOST_LABEL_WORDS for answer in answers)
 
 
 def report_near_twins(rows: Sequence[Row], known: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """The one reader and writer of users' tables: CSV as spreadsheets save it, or JSON lines."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,7 @@ Columns = Mapping[str, Sequence[str]]
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 1 << 24
-_FORMULA_STARTS = tuple("=+-@\t\r\n")
+_FORMULA = re.compile(r" *(?![+-]?\d+(\.\d+)?\Z)[=+\-@\t\r\n]")  # A plain number is none.
 
 
 def read_table(path: Path, columns: Columns, others: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -73,7 +74,7 @@ def has_columns(names: Sequence[str], columns: Columns) -> bool:
 
 def inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def _find_header(path: Path, columns: Columns) -> tuple[str, int]:

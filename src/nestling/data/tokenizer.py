@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, cast
 
+from nestling.data.hub import is_cached
 from nestling.errors import InputError
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenize
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        is_here = is_cached(name, revision, "tokenizer.json", "tokenizer_config.json")
+        return AutoTokenizer.from_pretrained(name, revision=revision, local_files_only=is_here, trust_remote_code=False)
     except Exception as error:  # for a broken file, `tokenizers` raises no narrower class
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the tokenizer {name}: {reason}") from error

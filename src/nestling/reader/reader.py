@@ -178,7 +178,7 @@ class Reader:
         """
         if self.frozen:
             raise InputError("a frozen reader cannot learn")
-        with self._evaluating():
+        with torch.inference_mode(False), self._evaluating():
             pupil = Pupil(self.model, self.tokenizer, progress)
             self.taught, learned = pupil.learn(self.taught, read_rows(rows), method, **options)
         return learned
@@ -193,7 +193,7 @@ class Reader:
         """An answer to each input of a table or a list, from what was taught. What was only read plays no part.
 
         `mode` is "labels", to choose among those seen; "score", to do so by scoring them all; or "free". "auto" is
-        the first if there are labels, or else the last.
+        the first if the last `learn` was of labels, or else the last.
         """
         with self._evaluating():
             pupil = Pupil(self.model, self.tokenizer, progress)
@@ -206,7 +206,7 @@ class Reader:
         """
         if self.frozen:
             raise InputError("a frozen reader cannot study")
-        with self._evaluating():
+        with torch.inference_mode(False), self._evaluating():
             student = Student(self.model, self.tokenizer, read_notes(documents), Studying(**options))
             return student.run(self.taught, partial(setattr, self, "taught"), progress)
 

@@ -8,12 +8,12 @@ from nestling.errors import InputError
 from nestling.theory.activations import MAX_DEGREE, Activation, function_of
 from nestling.theory.embedding import RULES
 
-MAX_DIM = 1024
+MAX_DIM = 10**6  # Far below this, memory is what refuses a size.
 _LARGEST = 1e12
 _COUNTS = {
     "dim": (1, MAX_DIM),
     "degree": (0, MAX_DEGREE),
-    **dict.fromkeys(("context", "contexts", "width", "tasks", "tests"), (1, 10**9)),
+    **dict.fromkeys(("context", "contexts", "width", "tasks", "tests"), (1, 10**13)),
 }
 _PAPER_DIM, _PAPER_PENALTY = 80, 5e-5
 

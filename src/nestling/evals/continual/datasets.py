@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from nestling.data.answers import Row, is_label, read_rows, report_near_twins
+from nestling.data.answers import Row, are_labels, read_rows, report_near_twins
 from nestling.data.text import open_text
 from nestling.errors import InputError
 
@@ -34,9 +34,8 @@ def open_dataset(path: Path, test: Path | None, columns: tuple[str, str], shots:
     Rows for which there is no file of their own are set aside from the training file.
     """
     train, valid, tests, tasks = _read(path, test, columns)
-    for row in train:
-        if not is_label(row.answer):
-            raise InputError(f"{row.place}: the answer {row.answer[:40]!r} is too long for the name of a class")
+    if not are_labels(train):
+        raise InputError(f"the answers in {path} are too long or too varied to be the names of classes")
     report_near_twins(train, ())
     parts = Dataset(_by_label(train), _by_label(valid), _by_label(tests), tasks)
     if len(parts.train) < _FEWEST_CLASSES:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from nestling.data.hub import has_cached_weights, is_cached
 from nestling.errors import InputError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -44,7 +45,8 @@ def _config_path(source: str | Path, revision: str | None) -> Path:
     if folder.exists() or len(folder.parts) != 2 or folder.is_absolute():
         raise InputError(f"{source} is not a folder, nor a hub name such as HuggingFaceTB/SmolLM2-135M")
     try:
-        return Path(hf_hub_download(folder.as_posix(), "config.json", revision=revision))
+        is_here = is_cached(source, revision, "config.json")
+        return Path(hf_hub_download(folder.as_posix(), "config.json", revision=revision, local_files_only=is_here))
     except Exception as error:  # The hub's client and its HTTP library share no narrower class.
         raise InputError(
             f"{source} is not a folder, nor a model that the Hugging Face hub could supply ({_gist(error)})"
@@ -73,6 +75,7 @@ def open_backbone(source: str | Path, revision: str | None = None) -> PreTrained
         model, found = AutoModelForCausalLM.from_pretrained(
             str(Path(source).absolute()) if Path(source).exists() else Path(source).as_posix(),
             revision=revision,
+            local_files_only=has_cached_weights(source, revision),
             dtype=torch.float32,
             attn_implementation="sdpa",  # A config could name a kernel to fetch.
             use_safetensors=True,

@@ -1,5 +1,6 @@
 """`learn` and `predict`, for a model and what it has been taught."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from nestling.data.answers import Row, is_label, report_near_twins
+from nestling.data.answers import Row, are_labels, report_near_twins
 from nestling.errors import InputError
 from nestling.models import StreamingModel
 from nestling.models.level_config import check_count
@@ -26,6 +27,7 @@ MODES = ("auto", "labels", "score", "free")
 MOST_LABELS = 20_000
 
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,19 +57,22 @@ class Pupil:
         for name in options.keys() - {one.name for one in fields(Teaching) if one.name != "rule"}:
             raise InputError(f"learn has no option {name!r}")
         method, before, loss = _method(taught, rows, method), len(taught.labels), None
-        if method == READOUT or all(is_label(row.answer) for row in rows):
+        taught = replace(taught, is_free=method != READOUT and not are_labels(rows))
+        if not taught.is_free:
             report_near_twins(rows, taught.labels)
-            taught = replace(taught, labels=tuple(dict.fromkeys([*taught.labels, *(row.answer for row in rows)])))
+            taught = replace(
+                taught, labels=tuple(dict.fromkeys([*taught.labels, *(row.answer for row in rows)])), method=method
+            )
             if len(taught.labels) > MOST_LABELS:
                 raise InputError(f"that makes {len(taught.labels):,} labels, and the limit is {MOST_LABELS:,}")
         if method != READOUT:
             examples, teaching = list(map(self.speller.example, rows)), Teaching(rule=method, **options)
             taught, loss = teach(self.model, taught, examples, teaching, self.progress, passes)
-        elif options:
-            raise InputError(f"{min(options)} is for the levels; the read-out takes one exact pass and has no options")
+        elif idle := options.keys() - {"seed"}:
+            raise InputError(f"{min(idle)} is for the levels; the read-out takes one exact pass and has no options")
         else:
             taught = replace(taught, readout=self._write(taught, rows))
-        taught, count = replace(taught, method=method), len(taught.labels)
+        count = len(taught.labels)
         return taught, Learned(len(rows), method, count, count - before, loss, taught.nbytes)
 
     def predict(self, taught: Taught, rows: Sequence[Row], mode: str = "auto", max_new_tokens: int = 128) -> list[str]:
@@ -75,7 +80,9 @@ class Pupil:
             raise InputError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
         check_count("max_new_tokens", max_new_tokens)
         if mode == "auto":
-            mode = "labels" if taught.labels else "free"
+            mode = "labels" if taught.labels and not taught.is_free else "free"
+        if mode == "free" and not taught.changes:
+            logger.warning("the levels have been taught nothing, so these are the model's own answers")
         if mode != "free" and not taught.labels:
             raise InputError("this memory has seen no labels to choose among; run learn first")
         if taught.method == READOUT and taught.readout and mode != "free":
@@ -143,6 +150,6 @@ def _method(taught: Taught, rows: Sequence[Row], method: str) -> str:
         raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
     if method != "auto":
         return method
-    if all(is_label(row.answer) for row in rows) and (taught.readout or not taught.labels):
-        return READOUT
-    return taught.method if taught.method in RATES else "least_squares"
+    if not are_labels(rows):
+        return "least_squares"
+    return taught.method if taught.method in (READOUT, *RATES) else READOUT

@@ -32,9 +32,10 @@ class Taught:
     Args:
         changes: what is added to each adapted matrix [out,in].
         moments: the sum of x x^T [in,in] over the inputs that the least-squares rule has seen there.
-        labels: the short answers seen so far, if all were short.
+        labels: those seen so far.
         readout: the label read-out, whose classes are the first of `labels`.
-        method: that of the last `learn`.
+        method: that by which labels were last learned.
+        is_free: whether the last `learn` was of other answers than labels.
         studies, bookmark: how many studies have been finished, and the last if it was not.
     """
 
@@ -45,6 +46,7 @@ class Taught:
     method: str | None = None
     studies: int = 0
     bookmark: Bookmark | None = None
+    is_free: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -75,12 +77,13 @@ class Taught:
         return {PREFIX + name: x.contiguous() for name, x in named.items()}
 
     def metadata(self) -> dict[str, str]:
-        return {"taught": json.dumps({"labels": self.labels, "method": self.method})} if self.method else {}
+        saved = {"labels": self.labels, "method": self.method, "is_free": self.is_free}
+        return {"taught": json.dumps(saved)} if self.labels else {}
 
     @classmethod
     def from_saved(cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], model: StreamingModel) -> Self:
         """The inverse of `tensors` and `metadata`, checked against the model."""
-        labels, method = saved_labels(metadata)
+        labels, method, is_free = saved_labels(metadata)
         left, parts = {name.removeprefix(PREFIX): x.to(model.device) for name, x in tensors.items()}, {}
         levels, width = model.levels(), model.config.hidden_size
         for kind in ("change", "moments"):
@@ -109,16 +112,16 @@ class Taught:
         bookmark = Bookmark(bytes(digest).hex(), step) if step else None
         for name in left:
             raise InputError(f"the tensor {PREFIX + name!r} is not one of this model")
-        return cls(parts["change"], parts["moments"], labels, readout, method, studies, bookmark)
+        return cls(parts["change"], parts["moments"], labels, readout, method, studies, bookmark, is_free)
 
 
-def saved_labels(metadata: Mapping[str, str]) -> tuple[tuple[str, ...], str | None]:
-    """The labels and the method in a memory file's metadata."""
+def saved_labels(metadata: Mapping[str, str]) -> tuple[tuple[str, ...], str | None, bool]:
+    """The labels, their method and `is_free`, from a memory file's metadata."""
     try:
         saved: Any = json.loads(metadata.get("taught", '{"labels": [], "method": null}'))
         labels, method = saved["labels"], saved["method"]
         if isinstance(labels, list) and isinstance(method, str | None) and all(x.encode() for x in labels):
-            return tuple(labels), method
+            return tuple(labels), method, saved.get("is_free") is True
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass
     raise InputError("the memory's list of labels cannot be read")

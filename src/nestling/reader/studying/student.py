@@ -160,8 +160,8 @@ class Student:
         while True:
             chosen = [gap for gap, weight in weighted for _ in range(int(weight + random.random()))]
             for gap in random.sample(chosen, len(chosen)):
-                question = gap.question(random)
-                waiting.append(self.questioner.example(question + " ?" * (question in held_out), gap.answer))
+                if (question := gap.question(random)) not in held_out:
+                    waiting.append(self.questioner.example(question, gap.answer))
                 if len(waiting) == _BATCH * _SORTED_BATCHES:
                     waiting.sort(key=lambda example: len(example.ids))
                     starts = random.sample(range(0, len(waiting), _BATCH), _SORTED_BATCHES)
