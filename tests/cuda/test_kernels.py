@@ -10,7 +10,7 @@ from tests.cuda.compiling import PLANS
 
 HERE = Path(__file__).parent
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # for one block of an A100, and of an H100
-QUICK = {("small", 80), ("hope", 90)}
+QUICK = {("odd", 80), ("titans", 90)}
 
 
 def run(*arguments, **environment):

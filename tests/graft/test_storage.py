@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import nestling
-from nestling.data.hub import has_cached_weights
+from nestling.data.hub import cached_model
 from nestling.errors import InputError
 from tests.graft.tiny import FAMILIES, save_pretrained, shaken, tiny_backbone, tiny_graft
 from tests.models.tiny import assert_close, tokens
@@ -139,6 +139,6 @@ def test_only_what_is_whole_in_the_hubs_cache_is_used_without_asking(tmp_path, m
     (repository / "refs/main").write_text(commit)
     for name in ("config.json", "model.safetensors.index.json"):
         (repository / "snapshots" / commit / name).write_text('{"weight_map": {"w": "one.safetensors"}}')
-    assert not has_cached_weights("some/model", None)
+    assert not cached_model("some/model", None)
     (repository / "snapshots" / commit / "one.safetensors").touch()
-    assert [has_cached_weights("some/model", x) for x in (None, commit, "main", "b" * 40)] == [True, True, False, False]
+    assert [bool(cached_model("some/model", x)) for x in (None, commit, "main", "b" * 40)] == [True, True, False, False]

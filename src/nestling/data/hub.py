@@ -12,12 +12,14 @@ def is_cached(name: str | Path, revision: str | None, *files: str) -> bool:
     )
 
 
-def has_cached_weights(name: str | Path, revision: str | None) -> bool:
+def cached_model(name: str | Path, revision: str | None) -> Path | None:
+    """The folder that holds a hub name's config and all of its weights, if there is one."""
     index = _cached(name, revision, "model.safetensors.index.json")
     shards = (
         set(json.loads(Path(index).read_bytes()).get("weight_map", {}).values()) if index else ["model.safetensors"]
     )
-    return is_cached(name, revision, "config.json", *shards)
+    config = _cached(name, revision, "config.json")
+    return Path(config).parent if config and is_cached(name, revision, *shards) else None
 
 
 def _cached(name: str | Path, revision: str | None, file: str) -> str | None:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from nestling.data.hub import has_cached_weights, is_cached
+from nestling.data.hub import cached_model, is_cached
 from nestling.errors import InputError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -71,11 +71,11 @@ def open_backbone(source: str | Path, revision: str | None = None) -> PreTrained
         raise InputError(f"{source} is quantised, and the levels need plain weights; use the model that it came from")
     if (Path(source) / "adapter_config.json").exists():
         raise InputError(f"{source} also holds an adapter (adapter_config.json); merge it into the model or move it")
+    name = str(Path(source).absolute()) if Path(source).exists() else Path(source).as_posix()
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
-            str(Path(source).absolute()) if Path(source).exists() else Path(source).as_posix(),
+            str(cached_model(source, revision) or name),  # Given its name, transformers would go online regardless.
             revision=revision,
-            local_files_only=has_cached_weights(source, revision),
             dtype=torch.float32,
             attn_implementation="sdpa",  # A config could name a kernel to fetch.
             use_safetensors=True,
@@ -86,6 +86,7 @@ def open_backbone(source: str | Path, revision: str | None = None) -> PreTrained
         raise InputError(f"cannot load the weights of {source}: {_gist(error)}") from error
     if found["missing_keys"]:
         raise InputError(f"the weights of {source} lack {min(found['missing_keys'])!r}")
+    model.config.name_or_path = model.name_or_path = name
     return model
 
 

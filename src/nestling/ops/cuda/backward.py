@@ -65,11 +65,11 @@ def layer_backward(
     z: tl.tensor,
     error: tl.tensor,
     reading: tl.tuple,
-    m: tl.tensor,
     memory: tl.tuple,
     rates: tl.tuple,
     drates: tl.tuple,
     LAYER: tl.constexpr,
+    MAIN: tl.constexpr,
     R: tl.constexpr,
 ) -> tl.tuple:
     """The gradients of z, the error and the x of a `reading` (x, dy), and `drates` with this layer's part added.
@@ -83,7 +83,7 @@ def layer_backward(
     dvelocity = load_matrix(memory[3], LAYER, R) if R.momentum else dchange
     dstream, dtables, dmoving = ends_backward(dchange, dvelocity, stream, after, carried, R)
     dafter, dx = add_tables(dafter, dtables), tl.zeros_like(z)
-    if R.reads_each_token and m == 0:
+    if MAIN and R.reads_each_token:
         dx, more, dread = read_backward(reading[0], reading[1], stream, after, R)
         dx += dot(reading[1], tl.trans(load_matrix(memory[4], LAYER, R)), R)
         add_matrix(memory[5], dot(tl.trans(reading[0]), reading[1], R), LAYER, R)
@@ -102,6 +102,49 @@ def layer_backward(
     dcarried = dcarried[0] + dmoving[0], dcarried[1] + dmoving[1]
     drates = deta + dsize * share, dshare + dsize * eta, dcarried, dafter, dbefore
     return dz, -(eta * share)[:, None] * dstream[1], dx, drates
+
+
+@triton.jit
+def memory_backward(
+    tokens: tl.tuple,
+    output: tl.tuple,
+    pointers: tl.tuple,
+    rates: tl.tuple,
+    drates: tl.tuple,
+    MAIN: tl.constexpr,
+    R: tl.constexpr,
+) -> tl.tuple:
+    """One memory's gradients of q, k and v, and `drates` with its part added.
+
+    `output` is the outputs' gradient, and where the reads' hidden units were kept. `pointers` lead to the memory's
+    state, its gradient, the trained weights and their gradient.
+    """
+    q, k, v, dout = tokens[0], tokens[1], tokens[2], output[0]
+    state, dstate, trained, dtrained = pointers
+    memory = state[0], state[2], dstate[0], dstate[2], trained, dtrained
+    w_in, w_out = load_weights(trained, state[1], R)
+    found = errors(k, inner_target(v, w_in, w_out, MAIN, R), w_in, w_out, R)
+    z, error_in, error_out = clipped(found[0], found[1], found[2])
+    hidden = tl.load(output[1] + hidden_places(R)) if MAIN and R.reads_each_token else found[0]
+    dz, derror_out, da, drates = layer_backward(
+        z, error_out, (hidden * sigmoid(hidden), dout), memory, rates, drates, 1, MAIN, R
+    )
+    dkey, derror_in, dq, drates = layer_backward(
+        k, error_in, (q, da * silu_slope(hidden)), memory, rates, drates, 0, MAIN, R
+    )
+    w_in, w_out = load_weights(trained, state[1], R)  # Reading them again frees their registers.
+    dk, dv, dw_in, dw_out = errors_backward(k, found, (dz, derror_in, derror_out), w_in, w_out, R)
+    if R.self_target or not MAIN:
+        dv, by_target_in, by_target_out = mlp_backward(v, dv, w_in, w_out, R)
+        dw_in, dw_out = dw_in + by_target_in, dw_out + by_target_out
+    if MAIN and R.reads_each_token:
+        dq += dout
+    elif MAIN:
+        dq, by_read_in, by_read_out = mlp_backward(q, dout, w_in, w_out, R)
+        dw_in, dw_out = dw_in + by_read_in, dw_out + by_read_out
+    add_matrix(dstate[1], dw_in, 0, R)
+    add_matrix(dstate[1], dw_out, 1, R)
+    return dq, dk + dkey, dv, drates
 
 
 @triton.jit
@@ -205,34 +248,16 @@ def backward_kernel(
         slots, real = tile_slots(places, tile, length, heads, R)
         raw, dout = load_tokens(given, slots, real, R), load_rows(doutput, slots, real, R)
         tokens = project(raw, trained, state[1], directions, R)
-        q, k, v = tokens[0], tokens[1], tokens[2]
         rates = gates(tokens, real, R)
         vector, table = tl.full((R.C,), 0, tl.float32), tl.full((R.C, R.C), 0, tl.float32)
         drates = vector, vector, (table, vector), (table, vector, table, vector), (table, vector, table, vector)
-        dq, dk, dv = dout, tl.zeros_like(k), tl.zeros_like(v)
-        for m in range(R.M):
-            at = m * R.P
-            memory = state[0] + at, state[2] + at, dstate[0] + at, dstate[2] + at, trained, dtrained
-            w_in, w_out = load_weights(trained + at, state[1] + at, R)
-            found = errors(k, inner_target(v, m, w_in, w_out, R), w_in, w_out, R)
-            z, error_in, error_out = clipped(found[0], found[1], found[2])
-            hidden = tl.load(hiddens + kept * R.C * R.F + hidden_places(R)) if R.reads_each_token else found[0]
-            reading = hidden * sigmoid(hidden), dout
-            dz, derror_out, da, drates = layer_backward(z, error_out, reading, m, memory, rates, drates, 1, R)
-            queried = q, da * silu_slope(hidden)
-            dkey, derror_in, dquery, drates = layer_backward(k, error_in, queried, m, memory, rates, drates, 0, R)
-            w_in, w_out = load_weights(trained + at, state[1] + at, R)  # Reading them again frees their registers.
-            more, dtarget, dw_in, dw_out = errors_backward(k, found, (dz, derror_in, derror_out), w_in, w_out, R)
-            dq, dk = dq + dquery, dk + dkey + more
-            if R.self_target or (R.M > 1 and m > 0):
-                dtarget, by_target_in, by_target_out = mlp_backward(v, dtarget, w_in, w_out, R)
-                dw_in, dw_out = dw_in + by_target_in, dw_out + by_target_out
-            if not R.reads_each_token and m == 0:
-                dq, by_read_in, by_read_out = mlp_backward(q, dout, w_in, w_out, R)
-                dw_in, dw_out = dw_in + by_read_in, dw_out + by_read_out
-            dv += dtarget
-            add_matrix(dstate[1] + at, dw_in, 0, R)
-            add_matrix(dstate[1] + at, dw_out, 1, R)
+        output, pointers = (dout, hiddens + kept * R.C * R.F), (state, dstate, trained, dtrained)
+        dq, dk, dv, drates = memory_backward(tokens, output, pointers, rates, drates, True, R)
+        if R.M > 1:
+            for m in range(1, R.M):
+                others = of_head(state, m * R.P), of_head(dstate, m * R.P), trained + m * R.P, dtrained
+                more = memory_backward(tokens, output, others, rates, drates, False, R)
+                dk, dv, drates = dk + more[1], dv + more[2], more[3]
         tl.debug_barrier()
         drate, ddecay, dmomentum = gates_backward(tokens, real, rates, drates, R)
         d = project_backward(raw, (dq, dk, dv, drate, ddecay), (trained, state[1], dstate[1]), directions, R)

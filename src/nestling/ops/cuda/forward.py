@@ -125,13 +125,8 @@ def gates(tokens: tl.tuple, real: tl.tensor, R: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def inner_target(v: tl.tensor, m: tl.tensor, w_in: tl.tensor, w_out: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    if R.self_target:
-        return mlp(v, w_in, w_out, R)
-    elif R.M > 1:
-        return tl.where(m == 0, v, mlp(v, w_in, w_out, R))
-    else:
-        return v
+def inner_target(v: tl.tensor, w_in: tl.tensor, w_out: tl.tensor, MAIN: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+    return v if MAIN and not R.self_target else mlp(v, w_in, w_out, R)
 
 
 @triton.jit
@@ -172,6 +167,41 @@ def begin_tile(old: tl.tuple, new: tl.tuple, flags: tl.tensor, R: tl.constexpr) 
 
 
 @triton.jit
+def run_memory(
+    tokens: tl.tuple,
+    rates: tl.tuple,
+    trained: tl.tensor,
+    state: tl.tuple,
+    output: tl.tuple,
+    MAIN: tl.constexpr,
+    R: tl.constexpr,
+) -> None:
+    """Advance one memory. The `MAIN` one is also read, into the `output` (results, slots, real).
+
+    That is settled when compiling: Triton 3.7 fails on some products that follow a branch taken at run time.
+    """
+    q, k, own = tokens[0], tokens[1], (state[0], state[2])
+    results, slots, real = output
+    w_in, w_out = load_weights(trained, state[1], R)
+    p, residual, back = errors(k, inner_target(tokens[2], w_in, w_out, MAIN, R), w_in, w_out, R)
+    z, error_in, error_out = clipped(p, residual, back)
+    if MAIN:
+        tl.store(results[1] + slots, row_dot(residual, residual) / 2, real)
+        if not R.reads_each_token:
+            store_rows(results[0], mlp(q, w_in, w_out, R), slots, real, R)
+    stream = open_stream(k, error_in, own, rates, 0, R)[0]
+    if MAIN and R.reads_each_token:
+        hidden = dot(q, load_matrix(trained, 0, R), R) + read(q, stream, rates[3], R)
+        tl.store(results[2] + hidden_places(R), hidden, results[3])
+    close_stream(stream, own, rates, 0, R)
+    second = open_stream(z, error_out, own, rates, 1, R)[0]
+    if MAIN and R.reads_each_token:
+        a = hidden * sigmoid(hidden)
+        store_rows(results[0], q + dot(a, load_matrix(trained, 1, R), R) + read(a, second, rates[3], R), slots, real, R)
+    close_stream(second, own, rates, 1, R)
+
+
+@triton.jit
 def run_tile(
     given: tl.tuple,
     slots: tl.tensor,
@@ -181,32 +211,14 @@ def run_tile(
     results: tl.tuple,
     R: tl.constexpr,
 ) -> None:
-    """Advance a head's `state`. `results` point to the outputs, the surprises, and the reads' hidden inputs if kept."""
+    """Advance a head's `state`. `results` point to the outputs, the surprises and, if kept, the reads' hidden units."""
     trained, readout = weights
     tokens = project(load_tokens(given, slots, real, R), trained, state[1], readout, R)
-    q, k, v = tokens[0], tokens[1], tokens[2]
-    rates = gates(tokens, real, R)
-    for m in range(R.M):
-        own = state[0] + m * R.P, state[2] + m * R.P
-        w_in, w_out = load_weights(trained + m * R.P, state[1] + m * R.P, R)
-        p, residual, back = errors(k, inner_target(v, m, w_in, w_out, R), w_in, w_out, R)
-        z, error_in, error_out = clipped(p, residual, back)
-        if m == 0:
-            tl.store(results[1] + slots, row_dot(residual, residual) / 2, real)
-            if not R.reads_each_token:
-                store_rows(results[0], mlp(q, w_in, w_out, R), slots, real, R)
-        stream = open_stream(k, error_in, own, rates, 0, R)[0]
-        hidden = p
-        if R.reads_each_token and m == 0:
-            hidden = dot(q, load_matrix(trained, 0, R), R) + read(q, stream, rates[3], R)
-            tl.store(results[2] + hidden_places(R), hidden, results[3])
-        close_stream(stream, own, rates, 0, R)
-        second = open_stream(z, error_out, own, rates, 1, R)[0]
-        if R.reads_each_token and m == 0:
-            a = hidden * sigmoid(hidden)
-            out = q + dot(a, load_matrix(trained, 1, R), R) + read(a, second, rates[3], R)
-            store_rows(results[0], out, slots, real, R)
-        close_stream(second, own, rates, 1, R)
+    rates, output = gates(tokens, real, R), (results, slots, real)
+    run_memory(tokens, rates, trained, state, output, True, R)
+    if R.M > 1:
+        for m in range(1, R.M):
+            run_memory(tokens, rates, trained + m * R.P, of_head(state, m * R.P), output, False, R)
     tl.debug_barrier()
 
 
