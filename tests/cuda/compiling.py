@@ -21,8 +21,8 @@ PLANS = {
     "hope": Plan.of(ops.DeepRule(**HOPE), 64, 64, momentum=False, coarse=True),
     "small": Plan.of(ops.DeepRule(**HOPE), 16, 16, momentum=True, coarse=True),
     "titans-float32": Plan.of(ops.DeepRule(), 16, 24, momentum=True, coarse=False),
-    "largest": Plan.of(ops.DeepRule(**HOPE), 64, 128, momentum=True, coarse=True),
-    "widest": Plan.of(ops.DeepRule(**HOPE, loss="huber"), 128, 64, momentum=True, coarse=True),
+    "largest": Plan.of(ops.DeepRule(**HOPE), 64, 64, momentum=True, coarse=True),
+    "widest": Plan.of(ops.DeepRule(loss="huber"), 128, 64, momentum=True, coarse=True),
     "odd": Plan.of(ops.DeepRule(adaptive=("q",), read="chunk_start", loss="dot"), 7, 5, momentum=False, coarse=False),
 }
 FLOATS = "*fp32"

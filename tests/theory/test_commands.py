@@ -39,7 +39,20 @@ def test_run_and_grid(cli):
     result = cli("theory", "run", "--setting", "B", "--dim", 8, "--runs", 2, "--degree", 3, "--json").json()
     assert result["mlp"] < result["linear"] and result["surrogate"] != result["mlp"]
     assert result["setting"]["degree"] == 3 and len(result["by_source"]["mlp"]) == 2
-    grid = ("theory", "grid", "--setting", "b", "--dim", 6, "--widths", "5,60", "--penalties", "0.1,1", "--check")
+    grid = (
+        "theory",
+        "grid",
+        "--setting",
+        "b",
+        "--dim",
+        6,
+        "--widths",
+        "5,60",
+        "--penalties",
+        "0.1,1",
+        "--check",
+        "alone",
+    )
     assert cli(*grid, "--json").json()["largest_gap"] < 1e-4
     assert "least error" in cli(*grid, "--set", "step=0").out
 

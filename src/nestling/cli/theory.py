@@ -75,7 +75,7 @@ def grid(
     context: Context = None,
     contexts: Contexts = None,
     runs: Annotated[int, Option(help="Independent runs to average.")] = 1,
-    check: Annotated[bool, Option("--check", help="Also fit each cell directly, and compare. It is slow.")] = False,
+    check: Annotated[str | None, Option(help="Also fit each cell, and compare: alone, or with shared work.")] = None,
     seed: Seed = 0,
     assignments: Changes = None,
     as_json: JsonFlag = False,

@@ -51,7 +51,7 @@ def deep_memory(
     dtype = working_dtype(v)
     asked, backend = backend, resolve_backend(rule_backend(rule, backend), q.device, dtype)
     if backend == "cuda":
-        backend = support.settle(asked, plan.obstacle(*weights.w_in.shape[2:]))
+        backend = support.settle(asked, plan.obstacle(rule, *weights.w_in.shape[2:]))
     tokens = Tokens(q.to(dtype), k.to(dtype), v.to(dtype), rate.to(dtype), decay.to(dtype), cast(momentum, dtype))
     weights = DeepWeights(weights.w_in.to(dtype), weights.w_out.to(dtype), cast(weights.readout, dtype))
     if state is None:

@@ -9,7 +9,7 @@ import numpy as np
 from nestling.errors import InputError
 from nestling.theory.equivalent import equivalent_errors
 from nestling.theory.setting import Setting, check_count
-from nestling.theory.simulation import MOST_RUNS, Progress, check_sweep, simulate, sweep
+from nestling.theory.simulation import MOST_RUNS, Progress, check_sweep, sweep
 
 MOST_CELLS = 2500
 _PEAK_REACH, _PEAK_HEIGHT = 2, 1.5
@@ -17,7 +17,7 @@ _PEAK_REACH, _PEAK_HEIGHT = 2, 1.5
 
 @dataclass(frozen=True)
 class Grid:
-    """The MLP's `errors` [W,P], by `method` "equivalent" or "simulation". `direct` has a separate fit for each cell."""
+    """The MLP's `errors` [W,P], by `method` "equivalent" or "simulation". `direct` has each cell's own fit."""
 
     setting: Setting
     widths: list[int]
@@ -46,13 +46,14 @@ def width_penalty_grid(
     penalties: Sequence[float] | None = None,
     *,
     runs: int = 1,
-    check: bool = False,
+    check: str | None = None,
     seed: int = 0,
     progress: Progress = lambda description, share: None,
 ) -> Grid:
     """By the deterministic equivalent where it holds, or else by a simulation whose cells share their work.
 
-    By default there are ten widths from n / 8 to 4 n, and ten penalties. `check` also fits each cell by itself.
+    By default there are ten widths from n / 8 to 4 n, and ten penalties. `check` also fits each cell:
+    "alone", or with "shared" work, which gives the same errors sooner.
     """
     if widths is None:
         widths = np.ceil(setting.contexts * np.geomspace(1 / 8, 4, 10)).astype(int).tolist()
@@ -62,6 +63,8 @@ def width_penalty_grid(
     widths, penalties = sorted(set(widths or ())), sorted(set(penalties))
     if not 0 < len(widths) * len(penalties) <= MOST_CELLS:
         raise InputError(f"a grid has from 1 to {MOST_CELLS:,} cells, not {len(widths) * len(penalties):,}")
+    if check not in (None, "alone", "shared"):
+        raise InputError(f"--check must be alone or shared, not {check!r}")
     check_count("runs", runs, 1, MOST_RUNS)
     cells = [setting.changed(width=width, penalty=penalty) for width in widths for penalty in penalties]
     method = "equivalent" if setting.activation == "relu" and not setting.step else "simulation"
@@ -79,7 +82,7 @@ def width_penalty_grid(
     if not check:
         return grid
     started, direct = perf_counter(), list[float]()
-    for cell in cells:
+    for group in [cells] if check == "shared" else [[cell] for cell in cells]:
         progress("fitting each cell", len(direct) / len(cells))
-        direct.append(simulate(cell, runs, models=["mlp"], seed=seed).mean("mlp"))
+        direct += [one.mean("mlp") for one in sweep(group, runs, models=["mlp"], seed=seed)]
     return replace(grid, direct=np.reshape(direct, grid.errors.shape), direct_seconds=perf_counter() - started)

@@ -6,17 +6,17 @@ from typing import Any, Self
 from nestling.ops.deep_rule import NORM_EPS, PROJECTIONS, DeepRule
 
 TILE = 16  # tokens, which is the least that a tensor core takes
-LARGEST_SIDE, LARGEST_MATRIX = 128, 64 * 128
 
 
 def padded(size: int) -> int:
     return max(TILE, 1 << (size - 1).bit_length())
 
 
-def obstacle(dim: int, hidden: int) -> str | None:
-    """Why there are no kernels for this memory. Larger matrices would not fit in an A100's shared memory."""
-    if max(dim, hidden) > LARGEST_SIDE or padded(dim) * padded(hidden) > LARGEST_MATRIX:
-        return f"head size and hidden width may be up to 64 and 128, in either order; not {dim} and {hidden}"
+def obstacle(rule: DeepRule, dim: int, hidden: int) -> str | None:
+    """Why there are no kernels for this memory. Larger ones outgrow an A100's shared memory, or take ages to compile."""
+    longer = 64 if rule.erase or rule.adaptive else 128
+    if min(dim, hidden) > 64 or max(dim, hidden) > longer:
+        return f"head size and hidden width may be up to 64 and {longer}, in either order; not {dim} and {hidden}"
     return None
 
 
