@@ -13,7 +13,7 @@ def padded(size: int) -> int:
 
 
 def obstacle(rule: DeepRule, dim: int, hidden: int) -> str | None:
-    """Why there are no kernels for this memory. Larger ones outgrow an A100's shared memory, or take ages to compile."""
+    """Why there are no kernels for this memory. Larger ones outgrow shared memory, or take ages to compile."""
     longer = 64 if rule.erase or rule.adaptive else 128
     if min(dim, hidden) > 64 or max(dim, hidden) > longer:
         return f"head size and hidden width may be up to 64 and {longer}, in either order; not {dim} and {hidden}"
