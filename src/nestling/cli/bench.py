@@ -14,7 +14,9 @@ from nestling.errors import InputError
 
 
 def bench(
-    suites: Annotated[list[str] | None, typer.Argument(help="What to measure; by default scan and layers.")] = None,
+    suites: Annotated[
+        list[str] | None, typer.Argument(help="What to measure; by default scan and layers, or the GPU's.")
+    ] = None,
     lengths: Annotated[str | None, typer.Option(help="Lengths in place of each suite's own, as in 512,8192.")] = None,
     threads: Annotated[str | None, typer.Option(help="Numbers of threads, as in 1,2. By default torch's.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="Samples for each figure.")] = None,
@@ -41,7 +43,9 @@ def bench(
     threads        one thread against two, and whether every bit agrees
     memory         every layer's peak memory
     titans-memory  peak memory against titans-pytorch
-    gpu-titans, gpu-hope, gpu-train   the cuda back end; the default with a GPU
+    gpu-titans     the cuda back end against titans-pytorch
+    gpu-hope       against the compiled torch back end
+    gpu-train      a 340M Hope against a Transformer
     all            all of these
     """
     settings = _numbers("--lengths", lengths, 2**24), _numbers("--threads", threads, 1024), repeats
