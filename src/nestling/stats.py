@@ -1,6 +1,7 @@
 """95% intervals and two-sided tests, from scipy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import scipy.stats
@@ -20,10 +21,7 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
         return None
     if min(values) == max(values):
         return values[0], values[0]
-    result = scipy.stats.bootstrap(
-        (values,), np.mean, n_resamples=10_000, batch=500, method="percentile", rng=np.random.default_rng(0)
-    )
-    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+    return _bootstrap((values,), np.mean)
 
 
 def t_interval(values: Sequence[float]) -> Interval | None:
@@ -36,16 +34,7 @@ def t_interval(values: Sequence[float]) -> Interval | None:
 
 def ratio_interval(first: Sequence[float], second: Sequence[float]) -> Interval:
     """The percentile bootstrap interval of the ratio of two paired samples' means."""
-    result = scipy.stats.bootstrap(
-        (first, second),
-        lambda one, other, axis: np.mean(one, axis) / np.mean(other, axis),
-        paired=True,
-        n_resamples=10_000,
-        batch=500,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    )
-    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+    return _bootstrap((first, second), lambda one, other, axis: np.mean(one, axis) / np.mean(other, axis), paired=True)
 
 
 def resampled_interval(values: np.ndarray, test_to_train: float) -> Interval:
@@ -64,10 +53,7 @@ def gap_interval(first: Sequence[float], second: Sequence[float]) -> Interval | 
     """The percentile bootstrap interval of the gap between two independent samples' means."""
     if min(len(first), len(second)) < 2:
         return None
-    result = scipy.stats.bootstrap(
-        (first, second), _gap, n_resamples=10_000, batch=500, method="percentile", rng=np.random.default_rng(0)
-    )
-    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+    return _bootstrap((first, second), _gap)
 
 
 def permutation_p(first: Sequence[float], second: Sequence[float]) -> float | None:
@@ -88,6 +74,19 @@ def permutation_p(first: Sequence[float], second: Sequence[float]) -> float | No
 def fisher_p(first: Sequence[float], second: Sequence[float]) -> float:
     """Fisher's exact test of two samples of 0 and 1."""
     return float(scipy.stats.fisher_exact([[round(sum(x)), len(x) - round(sum(x))] for x in (first, second)]).pvalue)
+
+
+def _bootstrap(samples: tuple[Sequence[float], ...], statistic: Callable[..., Any], paired: bool = False) -> Interval:
+    result = scipy.stats.bootstrap(
+        samples,
+        statistic,
+        paired=paired,
+        n_resamples=10_000,
+        batch=500,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    )
+    return float(result.confidence_interval.low), float(result.confidence_interval.high)
 
 
 def _gap(first: np.ndarray, second: np.ndarray, axis: int = -1) -> np.ndarray:

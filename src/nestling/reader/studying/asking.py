@@ -6,7 +6,6 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from nestling.errors import InputError
@@ -48,10 +47,9 @@ class Questioner:
         """Each prompt's number and its answer, up to the end of the turn or of a line."""
         special, tokenizer = {self.stop, *self.tokenizer.all_special_ids}, self.tokenizer
         ends = cache(lambda token: token in special or "\n" in tokenizer.decode([token]))
-        with torch.no_grad():
-            for at, (ids, loss) in Decoder(self.stack.root(), self.stack.head.weight).free(prompts, most, ends):
-                text = str(tokenizer.decode([x for x in ids if x not in special])).partition("\n")[0].strip()
-                yield at, Answer(text, math.exp(-loss))
+        for at, (ids, loss) in Decoder(self.stack.root(), self.stack.head.weight).free(prompts, most, ends):
+            text = str(tokenizer.decode([x for x in ids if x not in special])).partition("\n")[0].strip()
+            yield at, Answer(text, math.exp(-loss))
 
 
 def _shared(first: list[int], second: list[int]) -> list[int]:

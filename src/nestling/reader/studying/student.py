@@ -131,12 +131,12 @@ class Student:
     def _weigh(self, progress: Progress) -> list[list[tuple[Gap, float]]]:
         """Each note's gaps, which share a sentence's practice by how much they surprise the untaught model."""
         found = [
-            (at, note.title, x)
+            (at, note.title, x, own)
             for at, note in enumerate(self.notes)
             for x in sentences(note.text)
-            if gaps(note.title, x)
+            if (own := gaps(note.title, x))
         ]
-        texts = [f"{title}\n{sentence}" for _, title, sentence in found]
+        texts = [f"{title}\n{sentence}" for _, title, sentence, _ in found]
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
         spelled = self.tokenizer(texts, **options) if texts else {"input_ids": []}
         weighted, done = [list[tuple[Gap, float]]() for _ in self.notes], 0
@@ -149,8 +149,8 @@ class Student:
             hidden, _ = self.stack.run(self.stack.embed(ids[:, :-1]), ids[:, :-1], self.stack.empty(len(group)))
             losses = ops.cross_entropy(ops.linear(hidden, self.stack.head.weight), ids[:, 1:]).cpu().numpy()
             for at, row in zip(group, losses, strict=True):
-                (note, title, sentence), ends = found[at], np.array(spelled["offset_mapping"][at])[:, 1]
-                weighted[note] += _shared_out(gaps(title, sentence), ends - len(title) - 1, row[: len(ends)])
+                (note, title, _, own), ends = found[at], np.array(spelled["offset_mapping"][at])[:, 1]
+                weighted[note] += _shared_out(own, ends - len(title) - 1, row[: len(ends)])
             progress("reading the documents", (done := done + len(group)) / len(found))
         return weighted
 
