@@ -1,6 +1,6 @@
 """The errors that separate the user's mistakes, and failures outside the program, from ours."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -10,6 +10,26 @@ class InputError(ValueError):
 
 class RunFailed(RuntimeError):
     """A run could not go on, as when too few sites answer. The command line prints it and exits with 1."""
+
+
+def check_count(name: str, value: object) -> None:
+    """Refuse anything but a whole number above 0."""
+    if type(value) is not int or value < 1:
+        raise InputError(f"{name} must be a positive whole number, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def check_choices(name: str, chosen: object, choices: Sequence[object]) -> None:
+    """Refuse anything but a list of some of the `choices`."""
+    values = chosen if isinstance(chosen, list | tuple) else ()
+    is_known = all(type(one) is type(choices[0]) and one in choices for one in values)
+    if not (values and is_known) or len(set(values)) < len(values):
+        raise InputError(f"{name} must list one or more of {list(choices)}, each once, not {chosen!r}")
 
 
 @contextmanager

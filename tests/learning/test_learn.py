@@ -13,7 +13,7 @@ from nestling.models.stack import Stack
 from nestling.reader.learning.decoding import Decoder, Trie
 from nestling.reader.learning.examples import Passes, Speller, answer_losses
 from nestling.reader.learning.taught import Taught
-from nestling.reader.learning.teaching import Teacher, Teaching, answer_parts
+from nestling.reader.learning.teaching import Teacher, Teaching
 from tests.learning.conftest import FIRST, SECOND, write_rows
 from tests.training.small_run import TEXT
 
@@ -61,13 +61,13 @@ def test_a_step_follows_the_gradient_of_the_answers_and_slower_levels_wait(base,
     ids = torch.tensor([example.ids])
     model.score(ids[:, :-1], ids[:, 1:], cache)[0, -example.answered :].mean().backward()
     with teacher.lesson():
-        loss = teacher.step(answer_parts(teacher.stack, [batch]), 1.0, is_last=False)
+        loss = teacher.step(batch, 1.0, is_last=False)
         assert answer_losses(teacher.stack, batch).mean() < loss
         torch.testing.assert_close(
             teacher.changes[1, "down"], -1e-3 * change.grad / (change.grad.abs() + 1e-8), atol=1e-5, rtol=0
         )
         assert not teacher.changes[2, "down"].any()
-        teacher.step(answer_parts(teacher.stack, [batch]), 1.0, is_last=False)
+        teacher.step(batch, 1.0, is_last=False)
         assert teacher.changes[2, "down"].any()
 
 
@@ -93,6 +93,7 @@ def test_decoding_agrees_with_the_model_row_by_row(base):
     }
     assert dict(decoder.likeliest(prompts, labels)) == {at: row.index(min(row)) for at, row in enumerate(losses)}
     assert dict(decoder.losses(prompts, labels[:5])) == pytest.approx({at: losses[at][at] for at in range(5)}, abs=1e-4)
+    assert dict(decoder.losses([prompts[1]] * 6, labels)) == pytest.approx(dict(enumerate(losses[1])), abs=1e-4)
     for at, (ids, _) in decoder.free(prompts, 3, lambda token: False):
         assert logs(prompts[at] + ids)[-4:-1].argmax(1).tolist() == ids
 

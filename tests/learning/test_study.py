@@ -6,13 +6,17 @@ import torch
 
 from nestling import Reader
 from nestling.data.facts import Question, invent
-from nestling.data.notes import read_notes
+from nestling.data.notes import Note, read_notes
 from nestling.evals.study.marking import is_right, overlap
+from nestling.evals.study.results import CHECKS
+from nestling.evals.study.sittings import Sitting
 from nestling.models.stack import Stack
-from nestling.reader.learning.examples import Passes
 from nestling.reader.learning.teaching import Teacher
 from nestling.reader.studying.anchor import Anchor
-from nestling.reader.studying.practice import gaps, sentences
+from nestling.reader.studying.asking import Answer
+from nestling.reader.studying.phrases import gaps, sentences, split_words
+from nestling.reader.studying.practice import question
+from nestling.reader.studying.survey import Surveyor
 from tests.learning.conftest import FIRST
 from tests.training.small_run import TEXT
 
@@ -22,18 +26,24 @@ FLAGS = ("--memory", "m", "--practice", 16, "--json")
 
 @pytest.fixture(autouse=True)
 def small_anchor(monkeypatch):
-    monkeypatch.setattr("nestling.reader.studying.anchor.ROWS", 8)
+    monkeypatch.setattr("nestling.reader.studying.student._MOST_ANCHORS", 8)
     monkeypatch.setattr("nestling.reader.studying.anchor.LENGTH", 12)
 
 
 def test_questions_hide_names_and_numbers_and_name_their_document():
-    text = "Dr. Ada Vale built it on 3 May 1901 for $4,500. It exports dried figs.\n\nThe Bank of Orm owns Keep."
-    found = [gaps("Keep", sentence) for sentence in sentences(text)]
-    assert {"Ada Vale", "3 May 1901", "$4,500"} <= {gap.answer for gap in found[0]}
-    assert [gap.answer for gap in found[1]] == ["figs"] and "Keep" not in {gap.answer for gap in found[2]}
-    assert found[2][0].answer == "Bank of Orm"
-    questions = [found[1][0].question(Random(seed)) for seed in range(40)]
+    text = "Dr. Ada Vale built it on 3 May 1901 for $4,500. It is known for dried figs.\n\nThe Bank of Orm owns Keep."
+    found = [{gap.answer: gap for gap in gaps(split_words(sentence))} for sentence in sentences(text)]
+    assert {"Ada Vale", "3 May 1901", "$4,500"} <= found[0].keys() and "Bank of Orm" in found[2]
+    assert (found[0]["3 May 1901"].kind, found[0]["$4,500"].kind) == ("date", "number")
+    questions = [question(found[1]["dried figs"], "Keep", {"known": ["famed"]}, Random(seed)) for seed in range(40)]
     assert len(set(questions)) > 30 and all("Keep" in x and "figs" not in x and x.endswith("?") for x in questions)
+    assert any("famed" in x for x in questions)
+
+
+def test_practice_goes_to_what_the_title_does_not_give_away(base):
+    reader, note = Reader(base), Note("Keep", "Keep holds 7. It is led by Ada Vale.")
+    topics = [topic for some, _ in Surveyor(Stack(reader.model), reader.tokenizer).topics([note]) for topic in some]
+    assert {topic.gap.answer for topic in topics if topic.weight == 1} == {"7", "Ada Vale"}
 
 
 def test_what_is_studied_is_answered_and_a_correction_replaces_it(base):
@@ -50,7 +60,9 @@ def test_what_is_studied_is_answered_and_a_correction_replaces_it(base):
 
 def test_distillation_holds_the_model_to_its_earlier_predictions(base):
     plain = Reader(base)
-    ids = torch.tensor([x.ids for x in Anchor.sample(Stack(plain.model), plain.tokenizer, Passes(1), 0).examples])
+    ids = torch.tensor(
+        [x.ids[:13] for x in Anchor.sample(Stack(plain.model), plain.tokenizer, 8, 0, lambda *_: None).examples]
+    )
 
     def drift(distillation):
         reader = Reader(base, settings={"level_rate": 0.0})
@@ -104,10 +116,10 @@ def test_the_time_budget_ends_a_study(base, monkeypatch):
 
 
 def test_marks_and_invented_facts():
-    question = Question("When?", "1432", 0, ("1500",))
+    asked = Question("When?", "1432", 0, ("1500",))
     texts = ["In 1432.", "1432 or 1500", "14321", "1432" + " x" * 10]
-    assert [is_right(text, question) for text in texts] == [True, False, False, False]
-    assert overlap("In the 1432.", question) == pytest.approx(2 / 3)
+    assert [is_right(text, asked) for text in texts] == [True, False, False, False]
+    assert overlap("In the 1432.", asked) == pytest.approx(2 / 3)
     exam, revised = invent(9), invent(9, revised=5)
     assert all(x.answer in exam.notes[x.note].text and x.answer not in x.rivals for x in exam.questions)
     changed = [
@@ -130,3 +142,19 @@ def test_every_method_sits_a_users_exam(cli, base, tmp_path):
         methods["bm25"]["f1"] == methods["prompt"]["f1"] and methods["none"]["bytes"] == 0 < methods["study"]["bytes"]
     )
     assert methods["study"]["tokens_per_question"] < methods["prompt"]["tokens_per_question"]
+
+
+def test_the_checks_of_a_studied_memory(cli, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sitting, "answers", lambda self, memory, asked: [Answer(x.answer, 0.5) for x in asked])
+    monkeypatch.setattr("nestling.evals.study.sittings.READ_TOKENS", 200)
+    studied, study = [], Reader.study
+    monkeypatch.setattr(
+        Reader, "study", lambda x, y, *z, **w: (studied.append((x.taught.studies, y)), study(x, y, *z, **w))[1]
+    )
+    (tmp_path / "book.txt").write_text(TEXT[:2000])
+    flags = ("--documents", 4, "--runs", 2, "--revise", 1, "--prose", "book.txt", "--then-read", "book.txt")
+    command = ("eval", "study", base, *flags, "--methods", "study", "--practice", 4, "--out", "out", "--json")
+    checks, notes = cli(*command).json()["checks"], invent(4).notes
+    assert studied == [(0, notes[:2]), (1, notes[2:]), (2, invent(4, revised=1).notes[:1])]
+    assert checks.keys() == CHECKS.keys() and checks["confidence_auc"] == 0.5 and checks["prose_loss_change"] != 0
+    assert cli(*command).json()["checks"] == checks and len(studied) == 3

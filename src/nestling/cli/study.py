@@ -92,6 +92,10 @@ def exam(
     documents: Annotated[int, Option(help="Invented documents in a draw.")] = 20,
     draws: Annotated[int, Option(help="Draws of them.")] = 1,
     methods: Annotated[str | None, Option(help="Some of study,none,reading,lora,prompt,bm25")] = None,
+    runs: Annotated[int, Option(help="Study in so many runs, each without the earlier documents.")] = 1,
+    revise: Annotated[int, Option(help="Then change so many invented facts, and study those again.")] = 0,
+    prose: Annotated[Path | None, Option(metavar="FILE", help="A text whose loss studying should leave alone.")] = None,
+    then_read: Annotated[Path | None, Option(metavar="FILE", help="Read this into the memory, and ask again.")] = None,
     minutes: Minutes = None,
     practice: Practice = None,
     depth: Depth = None,
@@ -105,6 +109,7 @@ def exam(
     options = _given(
         minutes=minutes, practice=practice, depth=depth, methods=methods and parse_list(methods), tune=tune
     )
+    options |= {"runs": runs, "revise": revise, "prose": prose, "then_read": then_read}
     with progress_bar() as update:
         results = study_exam(
             model, file, out=out, documents=documents, draws=draws, device=device, progress=update, **options
@@ -113,7 +118,7 @@ def exam(
     if as_json:
         print_json(asdict(results))
     else:
-        print_tables([results.table()])
+        print_tables(results.tables())
 
 
 def _given(**flags: Any) -> dict[str, Any]:

@@ -69,6 +69,18 @@ _KINDS = {
             _Fact("Its hull is painted {v}.", "What colour is the {n}?", _COLOUR),
             _Fact("It sails from the port of {v}.", "Where is the {n} based?", _name),
         ],
+        "Mount {}": [
+            _Fact("{n} rises {v} metres above the plain.", "What is the height of {n}?", _COUNT),
+            _Fact("The first person to climb it was {v}.", "Who reached the top of {n} before anyone else?", _person),
+            _Fact("Hunters on its slopes track the {v}.", "What creature lives on {n}?", _ANIMAL),
+            _Fact("It last erupted in {v}.", "Give the date of the latest explosion of {n}.", _YEAR),
+        ],
+        "{} Company": [
+            _Fact("The {n} was started by {v}.", "What is the name of the founder of the {n}?", _person),
+            _Fact("It makes bowls out of {v}.", "From what substance are the products of the {n} crafted?", _MATERIAL),
+            _Fact("It employs {v} workers.", "What is the size of the staff at the {n}?", _COUNT),
+            _Fact("Its main office lies in {v}.", "Which place is home to the headquarters of the {n}?", _name),
+        ],
     },
     "test": {
         "{} Museum": [

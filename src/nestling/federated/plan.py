@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 from nestling.training.config_file import check_keys, check_types
-from nestling.training.settings import check_choice, flag
+from nestling.training.settings import flag
 
 METHODS = ("fednl", "fedavg", "fedprox", "ffa_lora", "fedssi", "fedala")
 STRATEGIES = ("mean", "median", "trimmed_mean", "krum", "multikrum", "bulyan")
@@ -51,7 +51,7 @@ class Plan:
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise InputError(f"{flag(name)} must be between {low:,} and {high:,}, not {value}")
         for name, choices in (("method", METHODS), ("share", ("all", "gates")), ("strategy", STRATEGIES)):
-            check_choice(name, getattr(self, name), choices)
+            check_choice(flag(name), getattr(self, name), choices)
         if self.share == "gates" and self.method != "fednl":
             raise InputError(f"--share gates cannot go with --method {self.method}, which has no gates")
 

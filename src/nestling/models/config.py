@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from nestling import memory
-from nestling.errors import InputError
-from nestling.models.level_config import FORMAT_VERSION, LevelConfig, check_count
+from nestling.errors import InputError, check_count
+from nestling.models.level_config import FORMAT_VERSION, LevelConfig
 from nestling.models.levels import Site
 
 WIRINGS = ("dealt", "sequential", "nested", "independent")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedConfig
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice, check_choices, check_count
 from nestling.models.auto_map import auto_map
 from nestling.models.inner_rules import INNER_RULES
 from nestling.models.levels import Site, deal_sites
@@ -129,12 +129,11 @@ class LevelConfig(PreTrainedConfig):
         if any(slower % faster for faster, slower in pairwise(self.levels)):
             raise InputError(f"levels go fastest first and each must divide the next, unlike {self.levels}")
         if self.level_layers is not None:
-            _check_choice("level_layers", self.level_layers, range(self.num_hidden_layers))
-        _check_choice("level_matrices", self.level_matrices, MATRICES)
+            check_choices("level_layers", self.level_layers, range(self.num_hidden_layers))
+        check_choices("level_matrices", self.level_matrices, MATRICES)
         if self.level_noise is not None and not (isinstance(self.level_noise, int | float) and self.level_noise > 0):
             raise InputError(f"level_noise must be a loss above 0, or none, not {self.level_noise!r}")
-        if self.level_rule not in RULES:
-            raise InputError(f"level_rule must be one of {list(RULES)}, not {self.level_rule!r}")
+        check_choice("level_rule", self.level_rule, RULES)
         if self.levels:
             self.for_each_level("level_rate")
             self.for_each_level("level_decay")
@@ -143,15 +142,3 @@ class LevelConfig(PreTrainedConfig):
 def _tupled(value: Any) -> Any:
     """JSON gives lists back where tuples went in."""
     return tuple(value) if isinstance(value, list | range) else value
-
-
-def check_count(name: str, value: Any) -> None:
-    """Refuse anything but a whole number above 0."""
-    if type(value) is not int or value < 1:
-        raise InputError(f"{name} must be a positive whole number, not {value!r}")
-
-
-def _check_choice(name: str, chosen: Any, choices: Sequence[Any]) -> None:
-    valid = isinstance(chosen, list | tuple) and all(type(one) is type(choices[0]) and one in choices for one in chosen)
-    if not valid or not chosen or len(set(chosen)) < len(chosen):
-        raise InputError(f"{name} must list one or more of {list(choices)}, each once, not {chosen!r}")

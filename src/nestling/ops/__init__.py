@@ -1,6 +1,6 @@
 """Pure tensor functions. Every memory is projections and gates around `scan` or `deep_memory`."""
 
-from nestling.ops.backends import BACKENDS, resolve_backend
+from nestling.ops.backends import BACKENDS, PRECISIONS, resolve_backend
 from nestling.ops.conv import short_conv
 from nestling.ops.deep import deep_memory
 from nestling.ops.deep_rule import NORM_EPS, DeepRule, DeepState, DeepWeights
@@ -13,6 +13,7 @@ from nestling.ops.pointwise import cross_entropy, rms_norm, swiglu
 __all__ = [
     "BACKENDS",
     "NORM_EPS",
+    "PRECISIONS",
     "DeepRule",
     "DeepState",
     "DeepWeights",

@@ -9,6 +9,7 @@ from nestling.errors import InputError
 from nestling.ops.cuda import support
 from nestling.ops.native import loader
 
+PRECISIONS = ("auto", "float32", "bfloat16")
 BACKENDS = ("auto", "reference", "torch", "native", "cuda")
 
 

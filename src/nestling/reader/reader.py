@@ -14,9 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from nestling.data import start_token_id
 from nestling.data.answers import Rows, read_rows
 from nestling.data.notes import Notes, read_notes
-from nestling.errors import InputError
+from nestling.errors import InputError, check_count
 from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer, place
-from nestling.models.level_config import check_count
 from nestling.models.stack import Stack
 from nestling.reader.chat import frame_turn
 from nestling.reader.learning.pupil import Learned, Pupil
@@ -212,10 +211,15 @@ class Reader:
 
     def ask(self, question: str, max_new_tokens: int = 24) -> Answer:
         """A short answer from what was taught, with an empty window. What was only read plays no part."""
+        return self.ask_all([question], max_new_tokens)[0]
+
+    def ask_all(self, questions: Iterable[str], max_new_tokens: int = 24) -> list[Answer]:
+        """What `ask` gives for each question, worked out in batches."""
         check_count("max_new_tokens", max_new_tokens)
         with self._reading_mode():
             questioner = Questioner(Stack(self.model), self.tokenizer)
-            return dict(questioner.answers([questioner.prompt(question)], max_new_tokens))[0]
+            answers = questioner.answers(list(map(questioner.prompt, questions)), max_new_tokens)
+            return [answer for _, answer in sorted(answers)]
 
     def save(self, path: str | Path) -> None:
         """Write the memory to a file, atomically."""

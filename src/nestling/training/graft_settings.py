@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nestling.data.curricula import CURRICULA
-from nestling.training.settings import LoopSettings, check_choice
+from nestling.errors import check_choice
+from nestling.training.settings import LoopSettings
 
 MAX_GAP = 1 << 18
 
@@ -28,4 +29,4 @@ class GraftSettings(LoopSettings):
         super().__post_init__()
         self._check_between("max_gap", 1, MAX_GAP)
         self._check_between("distillation", 0, 1000)
-        check_choice("curriculum", self.curriculum, CURRICULA)
+        check_choice("--curriculum", self.curriculum, CURRICULA)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from nestling.data.tokenizer import MIN_VOCAB_SIZE
-from nestling.errors import InputError
-from nestling.ops import BACKENDS
+from nestling.errors import InputError, check_choice
+from nestling.ops import BACKENDS, PRECISIONS
 from nestling.training.config_file import check_types
 
 OPTIMIZERS = ("adamw", "muon", "m3", "m3_printed", "delta_momentum", "preconditioned_momentum", "deep_momentum", "dgd")
@@ -44,9 +44,9 @@ class LoopSettings:
         self._check_between("decay", 0, 1)
         self._check_between("weight_decay", 0, 100)
         self._check_between("seed", 0, 2**32 - 1)
-        check_choice("optimizer", self.optimizer, OPTIMIZERS)
-        check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
-        check_choice("sharding", self.sharding or "ddp", ("ddp", "fsdp"))
+        check_choice("--optimizer", self.optimizer, OPTIMIZERS)
+        check_choice("--precision", self.precision, PRECISIONS)
+        check_choice("--sharding", self.sharding or "ddp", ("ddp", "fsdp"))
 
     def _check_positive(self, *names: str) -> None:
         for name in names:
@@ -84,7 +84,7 @@ class Settings(LoopSettings):
         self._check_positive("batch_size", "length", "span", "valid_share", "valid_tokens")
         self._check_between("valid_share", 0, 0.5)
         self._check_between("vocab_size", MIN_VOCAB_SIZE, 2**20)
-        check_choice("backend", self.backend, BACKENDS)
+        check_choice("--backend", self.backend, BACKENDS)
         if any(level < 1 for level in self.levels):
             raise InputError(f"--levels must be above 0, not {self.levels}")
         if self.length % self.block:
@@ -98,7 +98,7 @@ class Settings(LoopSettings):
     @classmethod
     def from_preset(cls, preset: str = "tiny", **options: Any) -> "Settings":
         """A preset, changed by `options`."""
-        check_choice("preset", preset, PRESETS)
+        check_choice("--preset", preset, PRESETS)
         if "tokenizer" in options and "vocab_size" in options:
             raise InputError("--vocab-size cannot go with --tokenizer, which has its own vocabulary")
         values = dict(PRESETS[preset])
@@ -121,12 +121,6 @@ def check_options(options: Collection[str], kind: type[LoopSettings]) -> None:
     """Refuse a name that is no setting."""
     for name in sorted(set(options) - {setting.name for setting in fields(kind)}):
         raise InputError(f"there is no training setting {name!r}")
-
-
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    """Refuse a value that is not among `choices`."""
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"unknown {flag(name)} {value!r}; choose from {', '.join(choices)}")
 
 
 def flag(name: str) -> str:

@@ -44,6 +44,10 @@ class Lora(Learner):
         self.train(list(map(self.pupil.speller.example, rows)))
 
     def train(self, examples: Sequence[Example]) -> None:
+        with self._ready():
+            self._train(examples)
+
+    def _train(self, examples: Sequence[Example]) -> None:
         teaching = self.bench.teaching
         for share in self.bench.passes.prepare(self.pupil.stack, examples):
             self.bench.progress("reading the examples", share)

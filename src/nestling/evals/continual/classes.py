@@ -12,11 +12,10 @@ from time import perf_counter
 from typing import Any
 
 from nestling.data.answers import Row
-from nestling.errors import InputError
+from nestling.errors import InputError, check_count
 from nestling.evals.continual.datasets import Dataset, open_dataset
 from nestling.evals.continual.learners import Workbench
 from nestling.evals.continual.methods import CLASS_METHODS, chosen_methods, open_bench
-from nestling.models.level_config import check_count
 from nestling.reader.learning.teaching import Progress, Teaching
 from nestling.training.sweep import Result, Run, sweep
 

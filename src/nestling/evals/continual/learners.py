@@ -1,6 +1,7 @@
 """The methods under test. Each learns one task after another, and is never told a test row's task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, zip_longest
 from random import Random
@@ -15,7 +16,7 @@ from nestling.data.answers import Row
 from nestling.evals.continual.prefix import PrefixBranches
 from nestling.models import GraftForCausalLM
 from nestling.reader.learning.decoding import Decoder, Trie
-from nestling.reader.learning.examples import Passes
+from nestling.reader.learning.examples import KeptBranches, Passes
 from nestling.reader.learning.pupil import Pupil
 from nestling.reader.learning.readout import LabelReadout, name_words
 from nestling.reader.learning.taught import Taught
@@ -57,22 +58,28 @@ class Learner:
         self.labels = list(dict.fromkeys([*self.labels, *(row.answer for row in rows)]))
 
     def choose(self, rows: Sequence[Row]) -> list[str]:
-        with self.taught.applied(self.pupil.model):
-            return self.pupil.choose(self._decoder(), self._prompts(rows), self.labels)
+        with self._ready():
+            return self.pupil.choose(self._decoder(repeats=True), self._prompts(rows), self.labels)
 
     def generate(self, rows: Sequence[Row], most: int) -> list[str]:
-        with self.taught.applied(self.pupil.model):
+        with self._ready():
             return self.pupil.generate(self._decoder(), self._prompts(rows), most)
 
     def losses(self, rows: Sequence[Row]) -> list[float]:
         """Each answer's loss, in nats a token."""
         answers = [self.pupil.speller.answer(row.answer, row.place) for row in rows]
-        with self.taught.applied(self.pupil.model):
+        with self._ready():
             found = dict(self._decoder().losses(self._prompts(rows), answers))
         return [found[at] / len(answer) for at, answer in enumerate(answers)]
 
-    def _decoder(self) -> Decoder:
-        return Decoder(self.pupil.stack.root(), self.pupil.stack.head.weight)
+    @contextmanager
+    def _ready(self) -> Iterator[None]:
+        with self.taught.applied(self.pupil.model), self.pupil.stack.quickened(self.bench.teaching.precision):
+            yield
+
+    def _decoder(self, repeats: bool = False) -> Decoder:
+        stack = self.pupil.stack
+        return Decoder(KeptBranches(stack, self.bench.passes) if repeats else stack.root(), stack.head.weight)
 
     def _prompts(self, rows: Sequence[Row]) -> list[list[int]]:
         return [[self.pupil.speller.start, *self.pupil.speller.prompt(row)] for row in rows]
@@ -152,7 +159,8 @@ class InCA(Gaussian):
             prefix = chain.from_iterable(speller.example(x).ids[1:] for at in listed for x in shown[self.labels[at]])
             prompts.append([speller.start, *prefix, *speller.prompt(row)])
         tries = [Trie.of([speller.answer(self.labels[at]) for at in listed]) for listed in best]
-        picks = dict(self._decoder().constrained(prompts, tries))
+        with self._ready():
+            picks = dict(self._decoder().constrained(prompts, tries))
         return [self.labels[listed[picks[at]]] for at, listed in enumerate(best)]
 
 
@@ -185,7 +193,7 @@ class InContext(Learner):
         listed = f"Each answer is one of: {', '.join(self.labels)}.\n" if self.layout == "listed" else ""
         return [self.pupil.speller.start, *encode(self.bench.tokenizer, listed)[: self.room // 2]]
 
-    def _decoder(self) -> Decoder:
+    def _decoder(self, repeats: bool = False) -> Decoder:
         if self._root is None:
             shown = self.stored if self.layout == "grouped" else Random(0).sample(self.stored, len(self.stored))
             examples = chain.from_iterable(self.pupil.speller.example(row).ids[1:] for row in shown)

@@ -36,11 +36,11 @@ CLASS_METHODS = {
     "learn": Method("learn: read-out on frozen features", Readout, _each("damping", 0.1, 0.3, 1.0)),
     "gaussian": Method("Gaussian on frozen features", Gaussian, _each("damping", 0.1, 0.3, 1.0)),
     "least_squares": Method(
-        "levels, least squares", partial(Levels, rule="least_squares"), _each("rate", 0.25, 0.5, 1.0)
+        "levels, least squares", partial(Levels, rule="least_squares"), _each("rate", 0.5, 1.0, 2.0)
     ),
     **{f"levels{count}": _gradient_levels(count) for count in (1, 2, 3)},
     "lora": Method("sequential LoRA", Lora, _each("rate", 1e-4, 3e-4, 1e-3)),
-    "ewc": Method("EWC", Lora, _each("strength", 10, 100, 1000, rate=1e-3)),
+    "ewc": Method("EWC", Lora, _each("strength", 100, 1000, 10_000, rate=1e-3)),
     "in_context": Method("in-context examples", InContext, _each("layout", "shuffled", "grouped", "listed")),
     "inca": Method("InCA", InCA, [*_each("shortlist", 2, 3, examples=1), {"shortlist": 2, "examples": 2}], True),
     "joint": Method("joint LoRA", Joint, _each("rate", 1e-3, 2e-3, 4e-3), True),

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 
 from nestling import stats
 from nestling.data.answers import Row, read_rows
-from nestling.errors import InputError, needs_extra
+from nestling.errors import InputError, check_count, needs_extra
 from nestling.evals.continual.learners import Learner, Workbench
 from nestling.evals.continual.methods import TRANSLATION_METHODS, chosen_methods, open_bench
-from nestling.models.level_config import check_count
 from nestling.reader.learning.teaching import Progress, Teaching
 from nestling.training.sweep import Result, Run, sweep
 
@@ -146,7 +145,8 @@ def _marks(learner: Learner, rows: list[Row]) -> dict[str, Any]:
     mismatched = [row._replace(input=rows[at - 1].input) for at, row in enumerate(rows)]
     written = learner.generate(rows, _LONGEST_TRANSLATION)
     chrf = corpus_chrf(written, [[row.answer for row in rows]]).score
-    return {"chrf": chrf, "true": learner.losses(rows), "mismatched": learner.losses(mismatched)}
+    losses = learner.losses(rows + mismatched)
+    return {"chrf": chrf, "true": losses[: len(rows)], "mismatched": losses[len(rows) :]}
 
 
 def _gains(marks: dict[str, Any], base: dict[str, Any]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Each way of answering, with its three candidate settings."""
+"""The other ways of answering, each with its three candidate settings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
@@ -48,22 +48,15 @@ def _answer(
             example = [*questioner.example(shown + _SHOWN[1], _SHOWN[2]).ids, questioner.speller.end] * (form == "chat")
             prompts.append(example + questioner.prompt(context + question.text))
     answers = {}
-    for at, answer in questioner.answers(prompts, _MOST_TOKENS):
-        answers[at] = answer
-        bench.progress("answering", len(answers) / len(prompts))
+    with stack.quickened(bench.teaching.precision):
+        for at, answer in questioner.answers(prompts, _MOST_TOKENS):
+            answers[at] = answer
+            bench.progress("answering", len(answers) / len(prompts))
     return [answers[at] for at in range(len(prompts))], sum(map(len, prompts))
 
 
 def _page(note: Note) -> str:
     return f"{note.title}\n{note.text.strip()}\n\n"
-
-
-def _study(bench: Workbench, exam: Exam, **options: Any) -> Sat:
-    reader = Reader.from_model(bench.model, bench.tokenizer)
-    seconds = reader.study(exam.notes, bench.progress, **options).seconds
-    with reader.taught.applied(bench.model):
-        answers, tokens = _answer(bench, Stack(bench.model), exam, "alone")
-    return Sat(answers, seconds, reader.taught.nbytes, tokens)
 
 
 def _no_memory(bench: Workbench, exam: Exam, form: str) -> Sat:
@@ -123,8 +116,7 @@ class Method(NamedTuple):
 
 
 _FORMS = [{"form": form} for form in ("alone", "chat", "plain")]
-METHODS = {
-    "study": Method("study", _study, [{}]),
+BASELINES = {
     "none": Method("no memory", _no_memory, _FORMS),
     "reading": Method("plain reading", _reading, [{"passes": passes} for passes in (1, 3, 10)]),
     "lora": Method("LoRA on the raw text", _lora, [{"rate": rate} for rate in (3e-4, 1e-3, 3e-3)]),

@@ -3,62 +3,27 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nestling import stats
+from nestling.data import check_files
 from nestling.data.facts import Exam, invent
-from nestling.errors import InputError
-from nestling.evals.continual.learners import Workbench
+from nestling.errors import InputError, check_choice, check_count
 from nestling.evals.continual.methods import open_bench
 from nestling.evals.study.marking import is_right, overlap, read_exam
-from nestling.evals.study.methods import METHODS
-from nestling.models.level_config import check_count
+from nestling.evals.study.methods import BASELINES, Sat
+from nestling.evals.study.results import MethodResult, StudyResults
+from nestling.evals.study.sittings import Sitting
 from nestling.reader.learning.teaching import Progress, Teaching
 from nestling.reader.studying.student import Studying
-from nestling.report.tables import Table, with_interval
-from nestling.training.sweep import Result, Run, sweep
+from nestling.training.sweep import Result, Run, Work, sweep
 
-_TUNING_DOCUMENTS, _MOST_DOCUMENTS = 10, 10_000
-
-
-@dataclass(frozen=True)
-class MethodResult:
-    """`right` and `f1` have a mark for each question of every draw. The costs are means over the draws."""
-
-    title: str
-    chosen: dict[str, Any]
-    accuracy: list[float]
-    right: list[bool]
-    f1: list[float]
-    seconds: float
-    bytes: float
-    tokens_per_question: float
-
-
-@dataclass(frozen=True)
-class StudyResults:
-    documents: int
-    methods: dict[str, MethodResult]
-
-    def table(self) -> Table:
-        rows = [
-            [
-                x.title,
-                with_interval(fmean(x.right), stats.rate_interval(sum(x.right), len(x.right)), ".1%"),
-                with_interval(fmean(x.f1), stats.mean_interval(x.f1), ".1%"),
-                *(f"{x.seconds:,.0f}", f"{x.bytes:,.0f}", f"{x.tokens_per_question:.0f}"),
-                ", ".join(f"{name} {value}" for name, value in x.chosen.items()),
-            ]
-            for x in self.methods.values()
-        ]
-        header = ["method", "right", "F1", "seconds to study", "bytes kept", "tokens a question", "settings"]
-        note = "A right answer has at most ten words, and holds the value and no rival. Brackets hold 95% intervals."
-        return Table(f"Questions about {self.documents:,} documents", header, rows, note)
+METHODS = ("study", *BASELINES)
+_TUNING_DOCUMENTS, _MOST_UNSTUDIED, _MOST_DOCUMENTS = 10, 20, 10_000
 
 
 def study_exam(
@@ -70,52 +35,115 @@ def study_exam(
     documents: int = 20,
     draws: int = 1,
     methods: Sequence[str] | None = None,
+    runs: int = 1,
+    revise: int = 0,
+    prose: str | os.PathLike[str] | None = None,
+    then_read: str | os.PathLike[str] | None = None,
     device: str = "auto",
     progress: Progress = lambda description, share: None,
     **studying: Any,
 ) -> StudyResults:
-    """On `file`, or on `draws` sets of invented `documents`. Baselines are tuned on `tune`, or on other kinds."""
-    for name, count in (("documents", documents), ("draws", draws)):
+    """On `file`, or on `draws` sets of invented `documents`. Baselines are tuned on `tune`, or on other kinds.
+
+    `runs`, `revise`, `prose` and `then_read` check the first draw's memory; see docs/studying.md. `study` is asked in
+    a new process, so a script needs its `if __name__ == "__main__"`.
+    """
+    for name, count in (("documents", documents), ("draws", draws), ("runs", runs)):
         check_count(name, count)
     if documents * draws > _MOST_DOCUMENTS:
         raise InputError(f"there can be {_MOST_DOCUMENTS:,} invented documents in all, not {documents * draws:,}")
-    for name in set(methods or ()) - METHODS.keys():
-        raise InputError(f"unknown method {name!r}; choose from {', '.join(METHODS)}")
-    settings = Studying(**studying)
+    for name in (methods := methods or METHODS):
+        check_choice("method", name, METHODS)
+    if "study" not in methods and (runs > 1 or revise or prose or then_read):
+        raise InputError("--runs, --revise, --prose and --then-read are checks of the method study")
+    if not 0 <= revise <= (0 if file else documents):
+        raise InputError(f"--revise changes one fact in each of some invented documents, and cannot change {revise}")
+    settings, texts = Studying(**studying), {"prose": prose, "then_read": then_read}
+    check_files([Path(text) for text in texts.values() if text])
     tests = [read_exam(Path(file))] if file else [invent(documents, "test", seed) for seed in range(draws)]
+    if runs > len(tests[0].notes):
+        raise InputError(f"{len(tests[0].notes)} documents do not make {runs} runs")
     tuning = read_exam(Path(tune)) if tune else invent(_TUNING_DOCUMENTS, "tune")
-    exams = {hashlib.sha256(json.dumps(exam).encode()).hexdigest(): exam for exam in (tuning, *tests)}
-    bench, identity = open_bench(model, Teaching(depth=settings.depth), device)
-
-    def sit(name: str, sittings: list[tuple[Exam, Any]]) -> list[Result]:
-        keys = [next(key for key in exams if exams[key] == exam) for exam, _ in sittings]
-        runs = [
-            Run(name, identity | {"method": name, "exam": key, "options": dict(x)})
-            for key, (_, x) in zip(keys, sittings, strict=True)
-        ]
-        return sweep(partial(_sit, bench, exams), runs, Path(out) / "runs", progress=progress)
-
-    results = {}
-    for name in methods or METHODS:
-        candidates = [asdict(settings)] if name == "study" else METHODS[name].candidates
-        valid = [fmean(x["f1"]) for x in sit(name, [(tuning, x) for x in candidates])] if candidates[1:] else [0.0]
-        best = dict(candidates[valid.index(max(valid))])
-        sat = sit(name, [(exam, best) for exam in tests])
-        marks: dict[str, Any] = {key: [mark for one in sat for mark in one[key]] for key in ("right", "f1")}
-        marks |= {key: fmean(one[key] for one in sat) for key in ("seconds", "bytes", "tokens_per_question")}
-        accuracy = [fmean(one["right"]) for one in sat]
-        results[name] = MethodResult(METHODS[name].title, best if candidates[1:] else {}, accuracy, **marks)
-    return StudyResults(len(tests[0].notes), results)
+    hall = _Hall(os.fspath(model), device, Path(out) / "runs", settings, progress)
+    results, figures = {}, {}
+    for name in methods:
+        if name == "study":
+            sat = [hall.study(exam, runs) for exam in tests]
+            results[name] = _summary(name, {}, sat)
+            figures = sat[0]["figures"] | hall.checks(tests[0], runs, not file, revise, **texts)
+        else:
+            title, _, candidates = BASELINES[name]
+            best = max(candidates, key=lambda options: fmean(hall.baseline(name, tuning, options)["f1"]))
+            results[name] = _summary(title, dict(best), [hall.baseline(name, exam, best) for exam in tests])
+    return StudyResults(len(tests[0].notes), results, figures)
 
 
-def _sit(bench: Workbench, exams: dict[str, Exam], settings: dict[str, Any], _: Path, progress: Progress) -> Result:
-    bench.progress, exam = progress, exams[settings["exam"]]
-    sat = METHODS[settings["method"]].sit(bench, exam, **settings["options"])
+class _Hall:
+    """Sits exams, but for those whose results `folder` holds."""
+
+    def __init__(self, model: str, device: str, folder: Path, studying: Studying, progress: Progress) -> None:
+        self.model, self.device, self.folder, self.progress = model, device, folder, progress
+        self.bench, self.identity = open_bench(model, Teaching(depth=studying.depth), device)
+        self.options = asdict(studying)
+
+    def baseline(self, name: str, exam: Exam, options: Mapping[str, Any]) -> Result:
+        def work(_: Any, __: Path, progress: Progress) -> Result:
+            self.bench.progress = progress
+            return _marks(BASELINES[name].sit(self.bench, exam, **options), exam)
+
+        return self._result(self._run(name, exam, options), work)
+
+    def study(self, exam: Exam, runs: int) -> Result:
+        def work(_: Any, __: Path, progress: Progress) -> Result:
+            sat, figures = self._sitting(exam, runs, progress).study(exam, runs, **self.options)
+            return _marks(sat, exam) | {"figures": figures}
+
+        return self._result(self._studied(exam, runs), work)
+
+    def checks(self, exam: Exam, runs: int, is_invented: bool, revise: int, prose: Any, then_read: Any) -> Result:
+        sitting, sat, count = self._sitting(exam, runs, self.progress), self.study(exam, runs), len(exam.notes)
+
+        def check(name: str, given: object, work: Callable[[], Result]) -> Result:
+            settings = self._studied(exam, runs).settings | {name: given}
+            return self._result(Run(name, settings), lambda *_: work()) if given else {}
+
+        right = [answer[1] for answer, is_correct in zip(sat["answers"], sat["right"], strict=True) if is_correct]
+        unstudied = invent(min(count, _MOST_UNSTUDIED), "test", seed=-1)
+        revised = partial(invent, count, "test", revised=revise)
+        return (
+            check("confidence", is_invented and bool(right), lambda: sitting.separation(right, unstudied))
+            | check("prose", prose and _digest(prose), lambda: sitting.prose_loss(Path(prose)))
+            | check("reading", then_read and _digest(then_read), lambda: sitting.after_reading(Path(then_read), exam))
+            | check("revising", revise, lambda: sitting.after_revising(exam, revised(), **self.options))
+        )
+
+    def _run(self, name: str, exam: Exam, options: Mapping[str, Any]) -> Run:
+        digest = hashlib.sha256(json.dumps(exam).encode()).hexdigest()
+        return Run(name, self.identity | {"method": name, "exam": digest, "options": dict(options)})
+
+    def _studied(self, exam: Exam, runs: int) -> Run:
+        return self._run("study", exam, self.options | {"runs": runs})
+
+    def _sitting(self, exam: Exam, runs: int, progress: Progress) -> Sitting:
+        return Sitting(self.model, self.device, self._studied(exam, runs).path(self.folder) / "memory", progress)
+
+    def _result(self, run: Run, work: Work) -> Result:
+        return sweep(work, [run], self.folder, progress=self.progress)[0]
+
+
+def _digest(path: str | os.PathLike[str]) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _marks(sat: Sat, exam: Exam) -> Result:
     texts = [answer.text for answer in sat.answers]
     marks = {"right": list(map(is_right, texts, exam.questions)), "f1": list(map(overlap, texts, exam.questions))}
-    return marks | {
-        "answers": sat.answers,
-        "seconds": sat.seconds,
-        "bytes": sat.bytes,
-        "tokens_per_question": sat.tokens / len(texts),
-    }
+    costs = {"seconds": sat.seconds, "bytes": sat.bytes, "tokens_per_question": sat.tokens / len(texts)}
+    return {"answers": sat.answers, **marks, **costs}
+
+
+def _summary(title: str, chosen: dict[str, Any], sat: list[Result]) -> MethodResult:
+    marks: dict[str, Any] = {key: [mark for one in sat for mark in one[key]] for key in ("right", "f1")}
+    marks |= {key: fmean(one[key] for one in sat) for key in ("seconds", "bytes", "tokens_per_question")}
+    return MethodResult(title, chosen, [fmean(one["right"]) for one in sat], **marks)

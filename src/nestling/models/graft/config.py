@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, Self
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_count
 from nestling.models.graft.gating import GATE_MEMORIES
 from nestling.models.graft.recall import CONTEXT, SPANS
-from nestling.models.level_config import FORMAT_VERSION, LevelConfig, check_count
+from nestling.models.level_config import FORMAT_VERSION, LevelConfig
 
 MEMORIES = ("gated_delta", *GATE_MEMORIES)
 MAX_WINDOW = 1 << 20

@@ -69,10 +69,17 @@ class Decoder:
 
     @torch.no_grad()
     def losses(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> Iterator[tuple[int, float]]:
-        """A prompt's number, and the summed loss of its answer."""
-        for group, hidden, rows in self._prompted(prompts):
-            losses = self._losses(hidden, rows, range(len(group)), [answers[at] for at in group])
-            yield from zip(group, losses.tolist(), strict=True)
+        """A prompt's number, and the summed loss of its answer. Equal prompts are read once."""
+        numbers: dict[tuple[int, ...], list[int]] = {}
+        for at, prompt in enumerate(prompts):
+            numbers.setdefault(tuple(prompt), []).append(at)
+        distinct = list(numbers)
+        for group, hidden, rows in self._prompted(distinct):
+            asked = [(row, at) for row, one in enumerate(group) for at in numbers[distinct[one]]]
+            for some in by_length([answers[at] for _, at in asked], self.batch_tokens // 2):
+                parents, places = map(list, zip(*(asked[x] for x in some), strict=True))
+                losses = self._losses(hidden[parents], rows, parents, [answers[at] for at in places])
+                yield from zip(places, losses.tolist(), strict=True)
 
     @torch.no_grad()
     def free(

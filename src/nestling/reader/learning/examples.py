@@ -1,6 +1,7 @@
 """Rows as tokens, and tokens as batches."""
 
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ from nestling import ops
 from nestling.data import encode, start_token_id
 from nestling.data.answers import Row
 from nestling.errors import InputError
-from nestling.models.stack import Stack, Tokens
+from nestling.models.levels import Place, Tap
+from nestling.models.packing import Packing, Tokens
+from nestling.models.stack import Stack
 
 LONGEST_EXAMPLE = 2048
 BATCH_TOKENS = 1024  # of a batch that only goes forwards, with its padding
-_SORTED_BATCHES = 4
+_STEP_TOKENS = 2048  # A batch with more is cut into several.
 _KEPT_NUMBERS = 1 << 28  # 1 GiB
 
 
@@ -53,18 +56,22 @@ class Speller:
 
 
 class Batch(NamedTuple):
-    """The layer `first`'s inputs `x` [B,T,D]; `ids` and `mask` [B,T]; and where `targets` [N] are `scored` [B,T]."""
+    """The layer `first`'s inputs `x` [N,D]; and the places `scored` [S] in it, with their `targets` and `rows` [S]."""
 
     x: Tensor
     first: int
-    ids: Tensor
-    mask: Tensor
+    packing: Packing
     scored: Tensor
     targets: Tensor
+    rows: Tensor
+
+    def by_row(self, losses: Tensor) -> Tensor:
+        """The sums [B] of the scored tokens' `losses` [S]."""
+        return losses.new_zeros(len(self.packing.grid)).index_add(0, self.rows, losses)
 
 
 class Passes:
-    """Makes batches. The layers below `first` do not learn, so each example goes through them once."""
+    """Makes batches. The layers below `first` do not learn, so each prepared example goes through them once."""
 
     def __init__(self, first: int) -> None:
         self.first, self.kept, self.room = first, dict[tuple[int, ...], Tensor](), _KEPT_NUMBERS
@@ -75,35 +82,56 @@ class Passes:
         for number, group in enumerate(groups := list(by_length(new))):
             if self.room <= 0:
                 return
-            for at, x in zip(group, self._lower(stack, [new[at] for at in group]), strict=True):
-                self.kept[new[at]], self.room = x.clone(), self.room - x.numel()
+            for row, x in self._lower(stack, [new[at] for at in group]).items():
+                self.kept[row], self.room = x.clone(), self.room - x.numel()
             yield (number + 1) / len(groups)
 
     def batch(self, stack: Stack, examples: Sequence[Example]) -> Batch:
         rows = [example.ids[:-1] for example in examples]
-        lower = [self.kept[row] for row in rows] if all(row in self.kept for row in rows) else self._lower(stack, rows)
-        ids, mask = stack.pad(rows)
-        starts = torch.tensor([len(example.ids) - 1 - example.answered for example in examples], device=ids.device)
-        scored = mask & (torch.arange(ids.shape[1], device=ids.device) >= starts[:, None])
-        targets = ids.new_tensor([token for x in examples for token in x.ids[len(x.ids) - x.answered :]])
-        return Batch(pad_sequence(lower, batch_first=True), self.first, ids, mask, scored, targets)
+        lower = ChainMap(self._lower(stack, [row for row in rows if row not in self.kept]), self.kept)
+        packing = stack.pack(rows)
+        answers = [
+            (number, column - 1, x.ids[column])
+            for number, x in enumerate(examples)
+            for column in range(len(x.ids) - x.answered, len(x.ids))
+        ]
+        numbers, columns, targets = packing.ids.new_tensor(answers).T
+        x = packing.packed(pad_sequence([lower[row] for row in rows], batch_first=True))
+        return Batch(x, self.first, packing, packing.grid[numbers, columns], targets.contiguous(), numbers)
 
     @torch.no_grad()
-    def _lower(self, stack: Stack, rows: Sequence[Tokens]) -> list[Tensor]:
-        ids, _ = stack.pad(rows)
-        x, _ = stack.run(stack.embed(ids), ids, stack.empty(len(rows))[: self.first])
-        return [states[: len(row)] for states, row in zip(x, rows, strict=True)]
+    def _lower(self, stack: Stack, rows: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], Tensor]:
+        if not rows:
+            return {}
+        packing = stack.pack(rows)
+        x = packing.padded(stack.run_packed(stack.embed(packing.ids), packing, range(self.first)))
+        return {row: states[: len(row)] for row, states in zip(rows, x, strict=True)}
 
 
-def upper_hidden(stack: Stack, batch: Batch, taps: dict | None = None) -> Tensor:
-    """The head's inputs [B,T,D]."""
-    return stack.run(batch.x, batch.ids, stack.empty(len(batch.x))[batch.first :], batch.first, taps=taps)[0]
+class KeptBranches(NamedTuple):
+    """`Branches` for prompts that are asked many times. Whole rows go through the upper layers again, and no others."""
+
+    stack: Stack
+    passes: Passes
+    rows: Sequence[Tokens] = ((),)
+
+    def read(self, parents: Sequence[int], rows: Sequence[Tokens]) -> tuple[Tensor, "KeptBranches"]:
+        whole = [(*self.rows[parent], *row) for parent, row in zip(parents, rows, strict=True)]
+        examples = [Example((*ids, 0), len(row)) for ids, row in zip(whole, rows, strict=True)]
+        for _ in self.passes.prepare(self.stack, examples):
+            pass
+        hidden = scored_hidden(self.stack, self.passes.batch(self.stack, examples)).split(list(map(len, rows)))
+        return pad_sequence(list(hidden), batch_first=True), self._replace(rows=whole)
+
+
+def scored_hidden(stack: Stack, batch: Batch, taps: Mapping[Place, Tap] | None = None) -> Tensor:
+    """The head's inputs [S,D] at the scored tokens."""
+    return stack.run_packed(batch.x, batch.packing, range(batch.first, stack.depth), taps)[batch.scored]
 
 
 def answer_losses(stack: Stack, batch: Batch, hidden: Tensor | None = None) -> Tensor:
-    """The loss [N] of each scored token, from the batch's `upper_hidden` if that is at hand."""
-    logits = ops.linear((upper_hidden(stack, batch) if hidden is None else hidden)[batch.scored], stack.head.weight)
-    return ops.cross_entropy(logits.float(), batch.targets)
+    """The loss [S] of each scored token, from the batch's `scored_hidden` if that is at hand."""
+    return ops.cross_entropy(stack.logits(scored_hidden(stack, batch) if hidden is None else hidden), batch.targets)
 
 
 def by_length(rows: Sequence[Tokens], tokens: int = BATCH_TOKENS) -> Iterator[list[int]]:
@@ -119,13 +147,10 @@ def by_length(rows: Sequence[Tokens], tokens: int = BATCH_TOKENS) -> Iterator[li
 
 
 def shuffled_batches(examples: Sequence[Example], size: int, epochs: int, seed: int) -> list[list[Example]]:
-    """Each epoch's batches. A few at a time are sorted by length, which saves padding and keeps them mixed."""
+    """Each epoch's batches."""
     random, batches = Random(seed), []
     for _ in range(epochs):
-        order, span = random.sample(examples, len(examples)), _SORTED_BATCHES * size
-        order = [
-            x for at in range(0, len(order), span) for x in sorted(order[at : at + span], key=lambda x: len(x.ids))
-        ]
-        epoch = [order[at : at + size] for at in range(0, len(order), size)]
-        batches += random.sample(epoch, len(epoch))
+        order = random.sample(examples, len(examples))
+        for some in (order[at : at + size] for at in range(0, len(order), size)):
+            batches += [[some[at] for at in part] for part in by_length([x.ids for x in some], _STEP_TOKENS)]
     return batches

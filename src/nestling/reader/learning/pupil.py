@@ -11,9 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from nestling.data.answers import Row, are_labels, report_near_twins
-from nestling.errors import InputError
+from nestling.errors import InputError, check_count
 from nestling.models import StreamingModel
-from nestling.models.level_config import check_count
 from nestling.models.stack import Stack
 from nestling.reader.learning.decoding import Decoder, Trie
 from nestling.reader.learning.examples import Passes, Speller

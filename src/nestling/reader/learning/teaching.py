@@ -3,37 +3,39 @@
 The fastest level steps at every batch, and each slower one as much more rarely as its chunks are longer (71).
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nestling.errors import InputError, RunFailed
+from nestling import ops
+from nestling.errors import InputError, RunFailed, check_choice, check_choices, check_count
 from nestling.host import check_fits
 from nestling.models import StreamingModel
-from nestling.models.level_config import check_count
+from nestling.models.level_config import MATRICES
 from nestling.models.levels import LevelState, Pairs, Place, Site, Tap, widen
-from nestling.models.stack import Stack
+from nestling.models.stack import Stack, dithered
+from nestling.ops.backends import no_autocast
 from nestling.reader.learning.examples import (
     Batch,
     Example,
     Passes,
     answer_losses,
     by_length,
+    scored_hidden,
     shuffled_batches,
-    upper_hidden,
 )
 from nestling.reader.learning.taught import Taught
 
 Progress = Callable[[str, float], None]
-RATES = {"least_squares": 0.5, "gradient": 3e-4}
-_DAMPING = 0.05
+RowLosses = Callable[[Tensor], Tensor]
+"""The loss [B] of each row, given the head's inputs [S,D] at the scored tokens."""
+RATES = {"least_squares": 1.0, "gradient": 3e-4}
+_DAMPING = 1.0
 _LONGEST_STEP = 0.05  # as a share of the trained matrix's norm
-_STEP_TOKENS = 4096  # A batch with more goes through the model in parts.
+_ROW_DAMPING = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +47,15 @@ class Teaching:
     epochs: int = 2
     batch_size: int = 8
     depth: int = 6
+    matrices: Sequence[str] = ("down",)
+    precision: str = "auto"
     seed: int = 0
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "depth"):
             check_count(name, getattr(self, name))
+        check_choice("precision", self.precision, ops.PRECISIONS)
+        check_choices("matrices", self.matrices, MATRICES)
         if self.rate is not None and not 0 < self.rate <= 10:
             raise InputError(f"rate must be above 0 and at most 10, not {self.rate}")
 
@@ -60,29 +66,15 @@ class Teaching:
         return model.config.adapted_layers()[-self.depth :]
 
 
-class Part(NamedTuple):
-    """A batch, and its loss as a function of the head's inputs [B,T,D]."""
-
-    batch: Batch
-    loss: Callable[[Tensor], Tensor]
-
-
-def answer_parts(stack: Stack, batches: Sequence[Batch]) -> list[Part]:
-    """The mean loss of all the batches' scored tokens."""
-    count = sum(len(batch.targets) for batch in batches)
-    return [
-        Part(x, partial(lambda batch, hidden: answer_losses(stack, batch, hidden).sum() / count, x)) for x in batches
-    ]
-
-
 class Teacher:
     """Steps copies of what was `taught`. It works within `lesson`, while the model's matrices hold them."""
 
     def __init__(self, model: StreamingModel, taught: Taught, teaching: Teaching, together: bool = False) -> None:
         """With `together`, every level steps at every batch."""
         config, layers = model.config, teaching.layers(model)
+        matrices = set(teaching.matrices) & set(config.level_matrices) or config.level_matrices
         self.model, self.stack, self.taught, self.teaching = model, Stack(model), taught, teaching
-        self.sites = [site for site in config.sites() if site.place[0] in layers]
+        self.sites = [site for site in config.sites() if site.place[0] in layers and site.place[1] in matrices]
         self.periods = [1 if together else chunk // config.levels[0] for chunk in config.levels]
         self.rate, self.steps = teaching.rate or RATES[teaching.rule], 0
         self.trained = {site.place: self.stack.matrix(site.place).weight.data for site in self.sites}
@@ -97,7 +89,7 @@ class Teacher:
             place: taught.changes.get(place, torch.zeros(shape, device=model.device)).float().clone()
             for place, shape in shapes.items()
         }
-        self.pending = {site: torch.zeros_like(self.changes[site.place]) for site in self.sites}
+        self.pending: dict[Site, Tensor] = {}
         self.moments: dict[Place, Tensor] = {}
         self.inverses: dict[Place, Tensor] = {}
         self.adams = {site: torch.optim.Adam([self.changes[site.place]], fused=True) for site in self.sites}
@@ -110,68 +102,86 @@ class Teacher:
 
     @contextmanager
     def lesson(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.no_grad(), self.result.applied(self.model):
-            yield
+        with torch.inference_mode(False), torch.no_grad(), self.result.applied(self.model):  # noqa: SIM117
+            with self.stack.quickened(self.teaching.precision):
+                yield
 
-    def observe(self, batch: Batch) -> None:
+    def observe(self, batch: Batch, weight: float = 1.0) -> None:
         """Add a batch's inputs to the moments, which `invert` then turns into the least-squares rule's gains."""
-        upper_hidden(self.stack, batch, taps := self._taps())
+        scored_hidden(self.stack, batch, taps := self._taps())
         for place, tap in taps.items():
-            x = tap.release()[0][batch.mask].float()
-            self.moments.setdefault(place, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.T, x)
+            x = self.stack.tapped(tap.release()[0], batch.packing).float()
+            with no_autocast(x):
+                moments = ops.linear(x.T, x.T).mul_(weight)
+            self.moments[place] = self.moments[place].add_(moments) if place in self.moments else moments
 
     def invert(self) -> None:
         moments = self.result.moments
         for place in self.trained:
             total = moments[place].to(torch.float64, copy=True)
             total.diagonal().add_(_DAMPING * total.diagonal().median() + 1e-6 * total.diagonal().mean() + 1e-12)
-            self.inverses[place] = torch.cholesky_inverse(torch.linalg.cholesky(total)).float()
+            self.inverses[place] = torch.cholesky_inverse(torch.linalg.cholesky(total)).to(self._dtype(place))
 
-    def step(self, parts: Sequence[Part], share: float, is_last: bool) -> float:
-        """Learn from the sum of some losses, at this `share` of the rate. Returns that sum."""
-        loss, found = 0.0, []
-        for batch, loss_of in parts:
-            with torch.enable_grad():
-                part = loss_of(upper_hidden(self.stack, batch, taps := self._taps()))
-            inputs, outputs = zip(*(tap.release() for tap in taps.values()), strict=True)
-            errors = torch.autograd.grad(part, outputs)
-            found.append(
-                [Pairs(x[batch.mask].float(), e[batch.mask].float()) for x, e in zip(inputs, errors, strict=True)]
-            )
-            loss += float(part)
-        if not loss < torch.inf:
+    def step(self, batch: Batch, share: float, is_last: bool, losses_of: RowLosses | None = None) -> float:
+        """Learn from a batch, at this `share` of the rate. Returns its loss for each scored token."""
+        with torch.enable_grad():
+            hidden = scored_hidden(self.stack, batch, taps := self._taps())
+            losses = losses_of(hidden) if losses_of else batch.by_row(answer_losses(self.stack, batch, hidden))
+            loss = losses.sum() / len(hidden)
+        if not loss.isfinite():
             raise RunFailed("the loss is no longer finite, so nothing was learned; try a lower rate")
+        inputs, outputs = zip(*(tap.release() for tap in taps.values()), strict=True)
         pairs = {
-            place: Pairs(*map(torch.cat, zip(*parts, strict=True)))
-            for place, *parts in zip(self.trained, *found, strict=True)
+            place: Pairs(*(self.stack.tapped(x, batch.packing).to(self._dtype(place)) for x in both))
+            for place, *both in zip(taps, inputs, torch.autograd.grad(loss, outputs), strict=True)
         }
+        if self.teaching.rule == "least_squares":
+            pairs = self._solved(pairs, batch.packing.owned, losses.detach() / len(hidden))
         self.steps += 1
         for site in self.sites:
-            period = self.periods[site.level]
-            self.pending[site] += self._direction(site.place, pairs[site.place], loss)
+            period, pair = self.periods[site.level], pairs[site.place]
+            direction = ops.linear(pair.errors.T, pair.inputs.T).float()
+            self.pending[site] = self.pending[site].add_(direction) if site in self.pending else direction
             if is_last or self.steps % period == 0:
-                self._apply(site, self.pending[site].div_((self.steps - 1) % period + 1), self.rate * share)
-        return loss
+                self._apply(site, self.pending.pop(site), (self.steps - 1) % period + 1, self.rate * share)
+        return float(loss.detach())
 
-    def _direction(self, place: Place, pairs: Pairs, loss: float) -> Tensor:
-        """The gradient G; or the exact form of the delta rule, G C^-1, sized to remove its share of the loss."""
-        if self.teaching.rule == "gradient":
-            return pairs.errors.T @ pairs.inputs
-        direction = pairs.errors.T @ (pairs.inputs @ self.inverses[place])
-        slope = ((pairs.inputs @ direction.T) * pairs.errors).sum().clamp(min=1e-30)
-        longest = _LONGEST_STEP * self.norms[place] / direction.norm().clamp(min=1e-30)
-        return direction.mul_(torch.minimum(loss / len(self.sites) / slope, longest))
+    def _solved(self, pairs: Mapping[Place, Pairs], owned: Tensor, losses: Tensor) -> dict[Place, Pairs]:
+        """The exact form of the delta rule: the step that removes each row's loss [B] and best spares old inputs.
 
-    def _apply(self, site: Site, direction: Tensor, rate: float) -> None:
+        Row i has the gradient G_i. The step is the sum of a_i G_i C^-1, where sum_j <G_i, G_j C^-1> a_j is i's loss.
+        """
+        whitened, shares, rows = {}, {}, owned.float()
+        kernel = rows.new_zeros(len(rows), len(rows))
+        for place, (inputs, errors) in pairs.items():
+            whitened[place] = ops.linear(inputs, self.inverses[place])
+            products = ops.linear(whitened[place], inputs).float() * ops.linear(errors, errors).float()
+            with no_autocast(rows):
+                own = rows @ products @ rows.T
+            shares[place] = 1 / own.trace().clamp(min=1e-30)  # so that every matrix does an equal part
+            kernel += own * shares[place]
+        kernel.diagonal().add_(_ROW_DAMPING * kernel.diagonal().mean() + 1e-30)
+        by_token = (torch.linalg.solve(kernel, losses).clamp(min=0)[:, None] * rows).sum(0)[:, None]
+        return {
+            place: Pairs(whitened[place], (errors * (by_token * shares[place])).to(errors.dtype))
+            for place, (_, errors) in pairs.items()
+        }
+
+    def _apply(self, site: Site, total: Tensor, count: int, rate: float) -> None:
+        """Step by the mean of `count` directions."""
         change, trained = self.changes[site.place], self.trained[site.place]
         if self.teaching.rule == "gradient":
-            change.grad, self.adams[site].param_groups[0]["lr"] = direction, rate
+            change.grad, self.adams[site].param_groups[0]["lr"] = total / count if count > 1 else total, rate
             self.adams[site].step()
             change.grad = None
         else:
-            change.sub_(direction, alpha=rate)
-        direction.zero_()
-        torch.add(trained, widen(change, trained.shape[1]), out=self.stack.matrix(site.place).weight.data)
+            longest = _LONGEST_STEP * self.norms[site.place] / total.norm().clamp(min=1e-30)
+            change.addcmul_(total, longest.clamp(max=1 / count), value=-rate)
+        weight, taught = self.stack.matrix(site.place).weight, trained + widen(change, trained.shape[1])
+        weight.data = dithered(taught) if weight.dtype == torch.bfloat16 else taught.to(weight)
+
+    def _dtype(self, place: Place) -> torch.dtype:
+        return self.stack.matrix(place).weight.dtype
 
     def _taps(self) -> dict[Place, Tap]:
         return {place: Tap(LevelState(), [], self.model.config.level_rank, True) for place in self.trained}
@@ -188,23 +198,20 @@ def teach(
     """What is known after `examples`, and the mean loss of their last pass. `passes` may be shared between calls."""
     teacher, passes = Teacher(model, taught, teaching), passes or Passes(teaching.layers(model)[0])
     stack, losses = teacher.stack, []
-
-    def in_parts(some: Sequence[Example], tokens: int) -> Iterator[Batch]:
-        return (passes.batch(stack, [some[at] for at in part]) for part in by_length([x.ids for x in some], tokens))
-
     with teacher.lesson():
         for share in passes.prepare(stack, examples):
             progress("reading the examples", share)
         if teaching.rule == "least_squares":
             seen = 0
-            for batch in in_parts(examples, _STEP_TOKENS // 4):
-                teacher.observe(batch)
-                progress("measuring their inputs", (seen := seen + len(batch.x)) / len(examples))
+            for group in by_length([example.ids for example in examples]):
+                teacher.observe(passes.batch(stack, [examples[at] for at in group]))
+                progress("measuring their inputs", (seen := seen + len(group)) / len(examples))
             teacher.invert()
         batches = shuffled_batches(examples, teaching.batch_size, teaching.epochs, teaching.seed)
         for number, some in enumerate(batches):
-            parts = answer_parts(stack, list(in_parts(some, _STEP_TOKENS)))
-            losses.append(teacher.step(parts, 1 - number / len(batches), number + 1 == len(batches)))
+            losses.append(
+                teacher.step(passes.batch(stack, some), 1 - number / len(batches), number + 1 == len(batches))
+            )
             progress(f"learning, loss {losses[-1]:.3f}", (number + 1) / len(batches))
     last = losses[-len(batches) // teaching.epochs :]
     return teacher.result, sum(last) / len(last)

@@ -1,51 +1,60 @@
 """Text that the untaught model writes itself, on which studying must leave its predictions as they were."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from nestling import ops
 from nestling.data import encode, start_token_id
 from nestling.models.stack import Stack
-from nestling.reader.learning.examples import Batch, Example, Passes, by_length, upper_hidden
+from nestling.reader.learning.examples import Example
+from nestling.reader.learning.teaching import Progress
 
-ROWS, LENGTH = 64, 64
+LENGTH = 40
 # Left to itself, a chat model would write nothing but chat.
 _OPENINGS = ("The", "In 19", "It was", "A", "After the", "During", "He", "She", "By the", "At", "One of the", "On")
 
 
 class Anchor(NamedTuple):
-    """Sampled `examples`, with the head's inputs `hidden` [N,T,D] that they had in the untaught model."""
+    """Sampled `examples`. At each scored token, the head's input `hidden`, and its `expected` row [N,T,D]."""
 
     examples: list[Example]
     hidden: Tensor
+    expected: Tensor
 
     @classmethod
     @torch.no_grad()
-    def sample(cls, stack: Stack, tokenizer: PreTrainedTokenizerBase, passes: Passes, seed: int) -> Self:
+    def sample(
+        cls, stack: Stack, tokenizer: PreTrainedTokenizerBase, count: int, seed: int, progress: Progress
+    ) -> Self:
         generator, start = torch.Generator().manual_seed(seed), start_token_id(tokenizer)
-        rows = [[start, *encode(tokenizer, _OPENINGS[row % len(_OPENINGS)])] for row in range(ROWS)]
-        hidden, branches = stack.root().read([0] * ROWS, rows)
-        last = hidden[range(ROWS), [len(row) - 1 for row in rows]]
-        for _ in range(LENGTH + 1 - min(map(len, rows))):
-            logits = ops.linear(last, stack.head.weight).float().cpu()
-            logits[:, tokenizer.all_special_ids] = -torch.inf
-            below = logits.softmax(1).cumsum(1) < torch.rand(ROWS, 1, generator=generator)
-            tokens = below.sum(1, keepdim=True).clamp(max=len(tokenizer) - 1).tolist()
+        rows = [[start, *encode(tokenizer, _OPENINGS[row % len(_OPENINGS)])] for row in range(count)]
+        hidden, branches = stack.root().read([0] * count, rows)
+        lasts, expected = [hidden[range(count), [len(row) - 1 for row in rows]]], []
+        for done in range(1, LENGTH + 1):
+            chances = stack.logits(lasts[-1]).softmax(1)
+            expected.append(_expected_row(stack, chances))
+            chances[:, tokenizer.all_special_ids] = 0
+            sums = chances[:, : len(tokenizer)].cpu().cumsum(1)
+            tokens = torch.searchsorted(sums, sums[:, -1:] * torch.rand(count, 1, generator=generator)).tolist()
             rows = [row + token for row, token in zip(rows, tokens, strict=True)]
-            hidden, branches = branches.read(range(ROWS), tokens)
-            last = hidden[:, 0]
-        examples = [Example(tuple(row[: LENGTH + 1]), LENGTH) for row in rows]
-        for _ in passes.prepare(stack, examples):
-            pass
-        groups = ([examples[at] for at in group] for group in by_length([x.ids for x in examples]))
-        return cls(examples, torch.cat([upper_hidden(stack, passes.batch(stack, group)) for group in groups]))
+            if done < LENGTH:
+                hidden, branches = branches.read(range(count), tokens)
+                lasts.append(hidden[:, 0])
+            progress("sampling text to hold the model to", done / LENGTH)
+        return cls([Example(tuple(row), LENGTH) for row in rows], torch.stack(lasts, 1), torch.stack(expected, 1))
 
-    def divergence(self, stack: Stack, rows: Sequence[int], batch: Batch, hidden: Tensor) -> Tensor:
-        """KL(untaught || now) in nats a token, where the `batch` of these `rows` now gives `hidden` [B,T,D]."""
-        now, before = (F.log_softmax(ops.linear(x, stack.head.weight).float(), -1) for x in (hidden, self.hidden[rows]))
-        return F.kl_div(now[batch.mask], before[batch.mask], reduction="batchmean", log_target=True)
+    def divergence(self, stack: Stack, row: int, hidden: Tensor) -> Tensor:
+        """KL(untaught || now) summed over a row, whose head's inputs are now `hidden` [T,D].
+
+        The gradient is exact. The value is the mean of both directions, which needs no logarithms that would cancel.
+        """
+        now = hidden.detach()
+        gradient = _expected_row(stack, stack.logits(now).softmax(1)) - self.expected[row]
+        return (gradient * (hidden - now + (now - self.hidden[row]) / 2)).sum()
+
+
+def _expected_row(stack: Stack, chances: Tensor) -> Tensor:
+    return ops.linear(chances, stack.head.weight.T).float()
