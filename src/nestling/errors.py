@@ -12,10 +12,12 @@ class RunFailed(RuntimeError):
     """A run could not go on, as when too few sites answer. The command line prints it and exits with 1."""
 
 
-def check_count(name: str, value: object) -> None:
-    """Refuse anything but a whole number above 0."""
+def check_count(name: str, value: object, most: int | None = None) -> None:
+    """Refuse anything but a whole number above 0, and up to `most`."""
     if type(value) is not int or value < 1:
         raise InputError(f"{name} must be a positive whole number, not {value!r}")
+    if most and value > most:
+        raise InputError(f"{name} is {value:,}, and the limit is {most:,}")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -56,7 +56,7 @@ def test_a_file_survives_exactly_and_does_not_grow(folder, saved, text):
     reader.read(text)
     reader.save(saved)
     assert saved.stat().st_size == len(before)
-    assert list(saved.parent.iterdir()) == [saved]
+    assert [path for path in saved.parent.iterdir() if path.suffix != ".lock"] == [saved]
 
 
 def test_another_models_file_is_refused_naming_both(folder, saved, tmp_path):
@@ -106,4 +106,4 @@ def test_a_failed_save_keeps_the_old_file(folder, saved):
     with pytest.raises(FloatingPointError, match="left as it was"):
         reader.save(saved)
     assert saved.read_bytes() == before
-    assert list(saved.parent.iterdir()) == [saved]
+    assert [path for path in saved.parent.iterdir() if path.suffix != ".lock"] == [saved]

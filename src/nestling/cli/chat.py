@@ -47,17 +47,18 @@ def chat(
 
     The memory is saved after every reply. End with Ctrl-D or Ctrl-C.
     """
-    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
-    if not reader.tokenizer.chat_template:
-        warn(f"Warning: {model} has no chat template, so the turns are plain lines")
-    replies, on_text = [], None if as_json else partial(say, end="")
-    for said in _typed_lines() if message is None else [message]:
-        replies.append(reader.chat(said, max_new_tokens, temperature, top_p, seed, on_text, system))
-        system = None
-        if not as_json:
-            say("")
-        if memory and not frozen:
-            reader.save(memory)
+    settings = graft_settings(window, sinks, levels, assignments)
+    with open_reader(model, memory, frozen, settings, device, backend) as reader:
+        if not reader.tokenizer.chat_template:
+            warn(f"Warning: {model} has no chat template, so the turns are plain lines")
+        replies, on_text = [], None if as_json else partial(say, end="")
+        for said in _typed_lines() if message is None else [message]:
+            replies.append(reader.chat(said, max_new_tokens, temperature, top_p, seed, on_text, system))
+            system = None
+            if not as_json:
+                say("")
+            if memory and not frozen:
+                reader.save(memory)
     if as_json:
         print_json({"text": replies[-1] if replies else "", "replies": replies})
 

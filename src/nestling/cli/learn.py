@@ -52,12 +52,13 @@ def learn(
 ) -> None:
     """Learn from labelled rows, and keep what was learned before."""
     rows = read_rows(file, True, input_column, answer_column)
-    reader = open_reader(model, memory, False, graft_settings(window, sinks, levels, assignments), device, backend)
-    flags: dict[str, Any] = {"epochs": epochs, "rate": rate, "batch_size": batch_size, "depth": depth, "seed": seed}
-    with progress_bar() as update:
-        options = {name: value for name, value in flags.items() if value is not None}
-        learned = reader.learn(rows, method.lower().replace("-", "_"), update, **options)
-    reader.save(memory)
+    settings = graft_settings(window, sinks, levels, assignments)
+    with open_reader(model, memory, False, settings, device, backend) as reader:
+        flags: dict[str, Any] = {"epochs": epochs, "rate": rate, "batch_size": batch_size, "depth": depth, "seed": seed}
+        with progress_bar() as update:
+            options = {name: value for name, value in flags.items() if value is not None}
+            learned = reader.learn(rows, method.lower().replace("-", "_"), update, **options)
+        reader.save(memory)
     if as_json:
         print_json(asdict(learned))
         return

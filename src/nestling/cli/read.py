@@ -50,12 +50,13 @@ def read(
         check_writable("--report", report)
         if report.resolve() in [path.resolve() for path in (*found, memory) if path]:
             raise InputError(f"--report {report} would overwrite a file that this command reads")
-    reader = open_reader(model, memory, frozen, graft_settings(window, sinks, levels, assignments), device, backend)
-    trace = reader.trace() if report else None
-    with progress_bar() as update:
-        reading = _read_files(reader, found, characters, max_tokens, update, trace)
-    if memory and not frozen:
-        reader.save(memory)
+    settings = graft_settings(window, sinks, levels, assignments)
+    with open_reader(model, memory, frozen, settings, device, backend) as reader:
+        trace = reader.trace() if report else None
+        with progress_bar() as update:
+            reading = _read_files(reader, found, characters, max_tokens, update, trace)
+        if memory and not frozen:
+            reader.save(memory)
     if report and trace:
         trace.write(report, found[0].name + (f" and {len(found) - 1:,} more" if found[1:] else ""))
     if reading.skipped_chunks:

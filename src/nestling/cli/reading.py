@@ -1,5 +1,7 @@
 """Opening a reader for a command that keeps a memory file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,6 +10,7 @@ from typer import Option
 from nestling.cli.options import check_writable
 from nestling.cli.output import warn
 from nestling.cli.process import prepare_process
+from nestling.files import turn_at
 
 if TYPE_CHECKING:
     from nestling.reader import Reader
@@ -17,16 +20,21 @@ KeptMemory = Annotated[
 ]
 
 
+@contextmanager
 def open_reader(
     model: str, memory: Path | None, frozen: bool, settings: dict[str, Any], device: str, backend: str | None
-) -> "Reader":
-    """A reader that goes on from `memory` if that exists, having checked that it can be saved there."""
+) -> Iterator["Reader"]:
+    """A reader that goes on from `memory` if that exists, having checked that it can be saved there.
+
+    Another command that would save there waits until the block ends, and then goes on from this one's work.
+    """
     if memory and not frozen:
         check_writable("--memory", memory)
     prepare_process()
     from nestling.reader import Reader
 
-    loaded = memory if memory and memory.exists() else None
-    if memory and frozen and not loaded:
-        warn(f"Warning: --memory {memory} does not exist, so reading starts with an empty memory")
-    return Reader(model, loaded, frozen, settings, device, backend)
+    with turn_at(memory) if memory and not frozen else nullcontext():
+        loaded = memory if memory and memory.exists() else None
+        if memory and frozen and not loaded:
+            warn(f"Warning: --memory {memory} does not exist, so reading starts with an empty memory")
+        yield Reader(model, loaded, frozen, settings, device, backend)

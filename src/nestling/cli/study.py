@@ -14,7 +14,7 @@ from nestling.data.notes import read_notes
 from nestling.files import write_json
 
 Minutes = Annotated[float | None, Option(help="The time budget (30 by default).")]
-Practice = Annotated[int | None, Option(help="Practice questions for each answer (40 by default).")]
+Practice = Annotated[int | None, Option(help="Practice questions for each answer (12 by default).")]
 Depth = Annotated[int | None, Option(help="How many of the top adapted layers learn (15 by default).")]
 
 
@@ -36,17 +36,20 @@ def study(
 ) -> None:
     """Put documents into a memory, for `ask`. After Ctrl-C or a short budget, the same command goes on."""
     notes = read_notes(files, ignore=[memory])
-    reader = open_reader(model, memory, False, graft_settings(window, sinks, levels, assignments), device, backend)
-    before = reader.taught
-    try:
-        with progress_bar() as update:
-            studied = reader.study(notes, update, **_given(minutes=minutes, practice=practice, depth=depth, seed=seed))
-    except KeyboardInterrupt:
-        if reader.taught is not before:
-            reader.save(memory)
-            warn(f"What was learned so far is in {memory}.")
-        raise
-    reader.save(memory)
+    settings = graft_settings(window, sinks, levels, assignments)
+    with open_reader(model, memory, False, settings, device, backend) as reader:
+        before = reader.taught
+        try:
+            with progress_bar() as update:
+                studied = reader.study(
+                    notes, update, **_given(minutes=minutes, practice=practice, depth=depth, seed=seed)
+                )
+        except KeyboardInterrupt:
+            if reader.taught is not before:
+                reader.save(memory)
+                warn(f"What was learned so far is in {memory}.")
+            raise
+        reader.save(memory)
     if studied.done < 1:
         warn(f"Warning: the time ran out after {studied.done:.0%} of the practice; the same command goes on from there")
     if as_json:

@@ -9,7 +9,7 @@ import torch
 
 from nestling import memory
 from nestling.errors import InputError, check_count
-from nestling.models.level_config import FORMAT_VERSION, LevelConfig
+from nestling.models.level_config import FORMAT_VERSION, LARGEST_SIZE, MOST_LAYERS, LevelConfig
 from nestling.models.levels import Site
 
 WIRINGS = ("dealt", "sequential", "nested", "independent")
@@ -97,10 +97,10 @@ class NestlingConfig(LevelConfig):
 
     def check(self) -> None:
         for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"):
-            check_count(name, getattr(self, name))
+            check_count(name, getattr(self, name), MOST_LAYERS if name == "num_hidden_layers" else LARGEST_SIZE)
         for name in ("chunk_size", "hidden", "window"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
+                check_count(name, getattr(self, name), LARGEST_SIZE)
         if self.hidden_size % self.num_attention_heads:
             raise InputError(
                 f"hidden_size ({self.hidden_size}) must be a multiple of num_attention_heads "

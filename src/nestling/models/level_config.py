@@ -14,6 +14,7 @@ from nestling.models.inner_rules import INNER_RULES
 from nestling.models.levels import Site, deal_sites
 
 FORMAT_VERSION = 1
+MOST_LAYERS, LARGEST_SIZE = 1024, 2**24
 RULES = ("clipped", "whitened", *INNER_RULES)
 MATRICES = ("gate", "up", "down")
 
@@ -120,12 +121,19 @@ class LevelConfig(PreTrainedConfig):
 
     def check(self) -> None:
         """Raise `InputError` if a setting is wrong."""
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            given = getattr(self, name)
+            tokens = given if isinstance(given, list) and name == "eos_token_id" else [given]
+            if given is not None and not all(type(token) is int for token in tokens):
+                raise InputError(f"{name} must be a token's number, not {given!r}")
+        if type(self.use_cache) is not bool:
+            raise InputError(f"use_cache must be true or false, not {self.use_cache!r}")
         if self.level_rank is not None:
             check_count("level_rank", self.level_rank)
         if not isinstance(self.levels, list | tuple):
             raise InputError(f"levels must be a list of chunk lengths, such as (256, 1024), not {self.levels!r}")
         for length in self.levels:
-            check_count("each of levels", length)
+            check_count("each of levels", length, LARGEST_SIZE)
         if any(slower % faster for faster, slower in pairwise(self.levels)):
             raise InputError(f"levels go fastest first and each must divide the next, unlike {self.levels}")
         if self.level_layers is not None:

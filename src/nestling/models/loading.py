@@ -17,6 +17,8 @@ from nestling.models.graft.backbone import digest, read_config
 from nestling.models.model import NestlingForCausalLM
 from nestling.models.streaming import StreamingModel
 
+_LEEWAY = 4  # parameters for each stored byte. A smaller mismatch is named by its first weight.
+
 
 @torch.inference_mode(False)  # The levels take gradients through the weights, even then.
 def load(folder: str | Path, **settings: Any) -> StreamingModel:
@@ -73,11 +75,24 @@ def fingerprint(model: StreamingModel) -> str:
     return digest(settings, model.own_weights() if isinstance(model, GraftForCausalLM) else model.state_dict())
 
 
+def _check_size(folder: Path, config: NestlingConfig) -> None:
+    """Weights that are missing or of another shape would be allocated before they are refused."""
+    stored = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+    try:
+        with torch.device("meta"):
+            count = sum(weight.numel() for weight in NestlingForCausalLM(config).parameters())
+    except (RuntimeError, TypeError, OverflowError) as error:
+        raise InputError(f"{folder / 'config.json'} describes no model that can be built: {error}") from error
+    if count > _LEEWAY * stored:
+        raise InputError(f"the weights in {folder} do not fit its config.json, which asks for {count:,} parameters")
+
+
 def _load_trained(folder: Path, config: NestlingConfig) -> NestlingForCausalLM:
     if not any(folder.glob("model*.safetensors")):
         raise InputError(f"{folder} has no model.safetensors")
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{folder} also holds an adapter (adapter_config.json); merge it into the model or move it")
+    _check_size(folder, config)
     try:
         model, found = NestlingForCausalLM.from_pretrained(
             folder,

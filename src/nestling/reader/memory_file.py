@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from nestling.errors import InputError
-from nestling.files import atomic_write
+from nestling.files import Stamp, atomic_write, remove_leftovers, stamp, turn_at
 from nestling.models import GraftConfig, GraftForCausalLM, NestlingCache, StreamingModel, fingerprint
 from nestling.reader.learning.taught import PREFIX, Taught
 
@@ -20,8 +20,10 @@ FORMAT_VERSION = 1
 _SHOWN_DIGITS = 12
 
 
-def save_memory(path: Path, model: StreamingModel, cache: NestlingCache, waiting: int, taught: Taught) -> None:
-    """Replace `path` in one step."""
+def save_memory(
+    path: Path, model: StreamingModel, cache: NestlingCache, waiting: int, taught: Taught, known: Stamp = None
+) -> Stamp:
+    """Replace `path` in one step, and return its stamp. Refuse if it has changed since it had the `known` stamp."""
     tensors = cache.state_dict() | {"waiting": torch.tensor(waiting)} | taught.tensors()
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise FloatingPointError(f"the memory is not finite, so {path} was left as it was")
@@ -35,8 +37,16 @@ def save_memory(path: Path, model: StreamingModel, cache: NestlingCache, waiting
     if isinstance(model, GraftForCausalLM):
         metadata["graft"] = json.dumps(model.config.settings())
     try:
-        with atomic_write(path) as temporary:
-            save_file(tensors, temporary, metadata)
+        with turn_at(path):
+            if known and stamp(path) not in (known, None):
+                raise InputError(
+                    f"{path} was saved by another reader after this one opened it, and saving over it would lose what "
+                    "that one read; save to another file"
+                )
+            remove_leftovers(path)
+            with atomic_write(path) as temporary:
+                save_file(tensors, temporary, metadata)
+            return stamp(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write the memory file {path}: {error}") from error
 
@@ -53,7 +63,7 @@ def load_memory(path: Path, model: StreamingModel) -> tuple[NestlingCache, int, 
         cache.load_state_dict(tensors)
         if waiting is None or waiting.shape != () or waiting.dtype != torch.long:
             raise InputError("the tensor 'waiting' is not one token")
-        tokens = torch.cat([waiting[None], tensors.get("chunk.tokens", waiting).flatten()])
+        tokens = torch.cat([waiting[None], *(x.flatten() for name, x in tensors.items() if name.endswith(".tokens"))])
         if tokens.min() < 0 or tokens.max() >= model.config.vocab_size:
             raise InputError("a token is outside the vocabulary")
     except InputError as error:

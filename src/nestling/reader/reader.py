@@ -15,6 +15,7 @@ from nestling.data import start_token_id
 from nestling.data.answers import Rows, read_rows
 from nestling.data.notes import Notes, read_notes
 from nestling.errors import InputError, check_count
+from nestling.files import stamp
 from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer, place
 from nestling.models.stack import Stack
 from nestling.reader.chat import frame_turn
@@ -80,6 +81,7 @@ class Reader:
             )
         model.check_state_fits()
         self.model, self.tokenizer, self.frozen = model, tokenizer, frozen
+        self._stamps = {} if memory is None else {Path(memory).resolve(): stamp(Path(memory))}
         # The stream's last token is scored but not yet read: reading it predicts the next text's first.
         if memory is None:
             self.cache, self._waiting, self.taught = model.new_cache(1), start_token_id(tokenizer), Taught()
@@ -222,8 +224,9 @@ class Reader:
             return [answer for _, answer in sorted(answers)]
 
     def save(self, path: str | Path) -> None:
-        """Write the memory to a file, atomically."""
-        save_memory(Path(path), self.model, self.cache, self._waiting, self.taught)
+        """Write the memory to a file, atomically. Refuses if another reader saved it since this one used it."""
+        known = self._stamps.get(target := Path(path).resolve())
+        self._stamps[target] = save_memory(Path(path), self.model, self.cache, self._waiting, self.taught, known)
 
     def _after(self, ids: list[int], cache: NestlingCache, waiting: int) -> tuple[NestlingCache, int]:
         """A new cache and waiting token, once `ids` have been read."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nestling.errors import InputError
-from nestling.files import atomic_write
+from nestling.files import atomic_write, remove_leftovers
 from nestling.training import processes
 
 VERSION = 1
@@ -103,6 +103,7 @@ class _Stored(Mapping[str, Tensor]):
 def _write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     # Copies, because safetensors refuses views and tensors that share storage.
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    remove_leftovers(path)
     try:
         with atomic_write(path) as temporary:
             save_file(copies, temporary, metadata or None)

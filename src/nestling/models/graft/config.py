@@ -7,7 +7,7 @@ from typing import Any, Self
 from nestling.errors import InputError, check_count
 from nestling.models.graft.gating import GATE_MEMORIES
 from nestling.models.graft.recall import CONTEXT, SPANS
-from nestling.models.level_config import FORMAT_VERSION, LevelConfig
+from nestling.models.level_config import FORMAT_VERSION, LARGEST_SIZE, MOST_LAYERS, LevelConfig
 
 MEMORIES = ("gated_delta", *GATE_MEMORIES)
 MAX_WINDOW = 1 << 20
@@ -128,7 +128,7 @@ class GraftConfig(LevelConfig):
 
     def check(self) -> None:
         for name in ("vocab_size", "hidden_size", "num_hidden_layers", "memory_heads", "memory_features"):
-            check_count(name, getattr(self, name))
+            check_count(name, getattr(self, name), MOST_LAYERS if name == "num_hidden_layers" else LARGEST_SIZE)
         for name in ("window", "lora_rank"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

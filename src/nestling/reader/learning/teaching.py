@@ -35,7 +35,7 @@ RowLosses = Callable[[Tensor], Tensor]
 RATES = {"least_squares": 1.0, "gradient": 3e-4}
 _DAMPING = 1.0
 _LONGEST_STEP = 0.05  # as a share of the trained matrix's norm
-_ROW_DAMPING = 0.1
+_ROW_DAMPING = _OUTPUT_DAMPING = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,9 @@ class Teacher:
         }
         self.pending: dict[Site, Tensor] = {}
         self.moments: dict[Place, Tensor] = {}
+        self.fishers: dict[Place, Tensor] = {}
         self.inverses: dict[Place, Tensor] = {}
+        self.gains: dict[Place, Tensor] = {}
         self.adams = {site: torch.optim.Adam([self.changes[site.place]], fused=True) for site in self.sites}
 
     @property
@@ -106,21 +108,23 @@ class Teacher:
             with self.stack.quickened(self.teaching.precision):
                 yield
 
-    def observe(self, batch: Batch, weight: float = 1.0) -> None:
-        """Add a batch's inputs to the moments, which `invert` then turns into the least-squares rule's gains."""
-        scored_hidden(self.stack, batch, taps := self._taps())
-        for place, tap in taps.items():
-            x = self.stack.tapped(tap.release()[0], batch.packing).float()
-            with no_autocast(x):
-                moments = ops.linear(x.T, x.T).mul_(weight)
-            self.moments[place] = self.moments[place].add_(moments) if place in self.moments else moments
+    def observe(self, batch: Batch, weight: float = 1.0, outputs: bool = False) -> None:
+        """Add a batch's inputs to the moments, which `invert` then turns into the least-squares rule's gains.
 
-    def invert(self) -> None:
+        With `outputs`, steps will also avoid the directions of the outputs that this batch's loss depends on most.
+        """
+        with torch.set_grad_enabled(outputs):
+            hidden = scored_hidden(self.stack, batch, taps := self._taps())
+            loss = answer_losses(self.stack, batch, hidden).sum() if outputs else None
+        inputs, results = zip(*(tap.release() for tap in taps.values()), strict=True)
+        self._add_squares(self.moments, inputs, batch, weight)
+        if loss is not None:
+            self._add_squares(self.fishers, torch.autograd.grad(loss, results), batch, 1.0)
+
+    def invert(self, damping: float = _DAMPING) -> None:
         moments = self.result.moments
-        for place in self.trained:
-            total = moments[place].to(torch.float64, copy=True)
-            total.diagonal().add_(_DAMPING * total.diagonal().median() + 1e-6 * total.diagonal().mean() + 1e-12)
-            self.inverses[place] = torch.cholesky_inverse(torch.linalg.cholesky(total)).to(self._dtype(place))
+        self.inverses = {place: _inverse(moments[place], damping).to(self._dtype(place)) for place in self.trained}
+        self.gains = {place: _inverse(x, _OUTPUT_DAMPING).to(self._dtype(place)) for place, x in self.fishers.items()}
 
     def step(self, batch: Batch, share: float, is_last: bool, losses_of: RowLosses | None = None) -> float:
         """Learn from a batch, at this `share` of the rate. Returns its loss for each scored token."""
@@ -149,13 +153,14 @@ class Teacher:
     def _solved(self, pairs: Mapping[Place, Pairs], owned: Tensor, losses: Tensor) -> dict[Place, Pairs]:
         """The exact form of the delta rule: the step that removes each row's loss [B] and best spares old inputs.
 
-        Row i has the gradient G_i. The step is the sum of a_i G_i C^-1, where sum_j <G_i, G_j C^-1> a_j is i's loss.
+        Row i has the gradient G_i, and U_i = F^-1 G_i C^-1. The step sum a_j U_j has sum <G_i, U_j> a_j = loss_i.
         """
         whitened, shares, rows = {}, {}, owned.float()
         kernel = rows.new_zeros(len(rows), len(rows))
         for place, (inputs, errors) in pairs.items():
-            whitened[place] = ops.linear(inputs, self.inverses[place])
-            products = ops.linear(whitened[place], inputs).float() * ops.linear(errors, errors).float()
+            gained = ops.linear(errors, self.gains[place]) if self.gains else errors
+            whitened[place] = Pairs(ops.linear(inputs, self.inverses[place]), gained)
+            products = ops.linear(whitened[place].inputs, inputs).float() * ops.linear(gained, errors).float()
             with no_autocast(rows):
                 own = rows @ products @ rows.T
             shares[place] = 1 / own.trace().clamp(min=1e-30)  # so that every matrix does an equal part
@@ -163,8 +168,8 @@ class Teacher:
         kernel.diagonal().add_(_ROW_DAMPING * kernel.diagonal().mean() + 1e-30)
         by_token = (torch.linalg.solve(kernel, losses).clamp(min=0)[:, None] * rows).sum(0)[:, None]
         return {
-            place: Pairs(whitened[place], (errors * (by_token * shares[place])).to(errors.dtype))
-            for place, (_, errors) in pairs.items()
+            place: Pairs(inputs, (errors * (by_token * shares[place])).to(errors.dtype))
+            for place, (inputs, errors) in whitened.items()
         }
 
     def _apply(self, site: Site, total: Tensor, count: int, rate: float) -> None:
@@ -179,6 +184,12 @@ class Teacher:
             change.addcmul_(total, longest.clamp(max=1 / count), value=-rate)
         weight, taught = self.stack.matrix(site.place).weight, trained + widen(change, trained.shape[1])
         weight.data = dithered(taught) if weight.dtype == torch.bfloat16 else taught.to(weight)
+
+    def _add_squares(self, sums: dict[Place, Tensor], tapped: Sequence[Tensor], batch: Batch, weight: float) -> None:
+        for place, seen in zip(self.trained, tapped, strict=True):
+            with no_autocast(x := self.stack.tapped(seen, batch.packing).float()):
+                squares = ops.linear(x.T, x.T).mul_(weight)
+            sums[place] = sums[place].add_(squares) if place in sums else squares
 
     def _dtype(self, place: Place) -> torch.dtype:
         return self.stack.matrix(place).weight.dtype
@@ -215,3 +226,9 @@ def teach(
             progress(f"learning, loss {losses[-1]:.3f}", (number + 1) / len(batches))
     last = losses[-len(batches) // teaching.epochs :]
     return teacher.result, sum(last) / len(last)
+
+
+def _inverse(squares: Tensor, damping: float) -> Tensor:
+    total = squares.to(torch.float64, copy=True)
+    total.diagonal().add_(damping * total.diagonal().median() + 1e-6 * total.diagonal().mean() + 1e-12)
+    return torch.cholesky_inverse(torch.linalg.cholesky(total))

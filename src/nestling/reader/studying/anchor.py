@@ -1,5 +1,7 @@
 """Text that the untaught model writes itself, on which studying must leave its predictions as they were."""
 
+import re
+from itertools import cycle, islice
 from typing import NamedTuple, Self
 
 import torch
@@ -14,7 +16,10 @@ from nestling.reader.learning.teaching import Progress
 
 LENGTH = 40
 # Left to itself, a chat model would write nothing but chat.
-_OPENINGS = ("The", "In 19", "It was", "A", "After the", "During", "He", "She", "By the", "At", "One of the", "On")
+_OPENINGS = "The town of,In,It was founded,He was born,After the,The species,She,By,The film was,The road,On,The ship"
+# Studying disturbs numbers and names most, so the sample is made rich in them. A line break would end the prose.
+_FAVOUR = {r"[^\n]*\n": 0.0, r" \d*$": 12.0, r" [A-Z]": 3.0}
+_SHARPNESS = 1.2
 
 
 class Anchor(NamedTuple):
@@ -30,14 +35,14 @@ class Anchor(NamedTuple):
         cls, stack: Stack, tokenizer: PreTrainedTokenizerBase, count: int, seed: int, progress: Progress
     ) -> Self:
         generator, start = torch.Generator().manual_seed(seed), start_token_id(tokenizer)
-        rows = [[start, *encode(tokenizer, _OPENINGS[row % len(_OPENINGS)])] for row in range(count)]
+        rows = [[start, *encode(tokenizer, opening)] for opening in islice(cycle(_OPENINGS.split(",")), count)]
+        favour = _favour(tokenizer)
         hidden, branches = stack.root().read([0] * count, rows)
         lasts, expected = [hidden[range(count), [len(row) - 1 for row in rows]]], []
         for done in range(1, LENGTH + 1):
             chances = stack.logits(lasts[-1]).softmax(1)
             expected.append(_expected_row(stack, chances))
-            chances[:, tokenizer.all_special_ids] = 0
-            sums = chances[:, : len(tokenizer)].cpu().cumsum(1)
+            sums = chances[:, : len(favour)].cpu().pow_(_SHARPNESS).mul_(favour).cumsum(1)
             tokens = torch.searchsorted(sums, sums[:, -1:] * torch.rand(count, 1, generator=generator)).tolist()
             rows = [row + token for row, token in zip(rows, tokens, strict=True)]
             if done < LENGTH:
@@ -54,6 +59,14 @@ class Anchor(NamedTuple):
         now = hidden.detach()
         gradient = _expected_row(stack, stack.logits(now).softmax(1)) - self.expected[row]
         return (gradient * (hidden - now + (now - self.hidden[row]) / 2)).sum()
+
+
+def _favour(tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    """A factor [V] on each token's chance."""
+    spelled = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    favour = torch.tensor([next((x for form, x in _FAVOUR.items() if re.match(form, text)), 1.0) for text in spelled])
+    favour[tokenizer.all_special_ids] = 0
+    return favour
 
 
 def _expected_row(stack: Stack, chances: Tensor) -> Tensor:

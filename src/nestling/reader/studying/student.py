@@ -19,7 +19,7 @@ from nestling.data.notes import Note
 from nestling.errors import InputError, check_count
 from nestling.models import StreamingModel
 from nestling.models.stack import Stack
-from nestling.reader.learning.examples import Batch, Example, Passes, answer_losses, by_length
+from nestling.reader.learning.examples import BATCH_TOKENS, Batch, Example, Passes, answer_losses, by_length
 from nestling.reader.learning.taught import Bookmark, Taught
 from nestling.reader.learning.teaching import Progress, Teacher, Teaching
 from nestling.reader.studying.anchor import Anchor
@@ -28,9 +28,9 @@ from nestling.reader.studying.practice import question
 from nestling.reader.studying.survey import Surveyor, Topic
 
 _BATCH = 16
-_FEWEST_ANCHORS, _MOST_ANCHORS, _ANCHOR_USES = 12, 128, 6
-_ANCHOR_WEIGHT = 1.0
-_FLOOR = 0.05
+_FEWEST_ANCHORS, _MOST_ANCHORS = 48, 192
+_ANCHOR_WEIGHT, _DAMPING = 10.0, 0.3  # in the moments, where a question weighs 1
+_LEAST_RATE = 0.05  # as a share
 _OBSERVED = 2  # questions for each answer's worth, whose inputs later study will spare
 _TESTED, _MOST_TESTED = 4, 2000
 _TEST_SHARE = 0.9  # of the time, after which the self-test begins
@@ -41,11 +41,10 @@ class Studying:
     """docs/studying.md describes each setting."""
 
     minutes: float = 30.0
-    practice: int = 40
-    depth: int = 9
-    matrices: Sequence[str] = ("down",)
+    practice: int = 12
+    depth: int = 15
     rate: float = 2.5
-    distillation: float = 1.0
+    distillation: float = 3.0
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -81,9 +80,7 @@ class Student:
         self, model: StreamingModel, tokenizer: PreTrainedTokenizerBase, notes: Sequence[Note], studying: Studying
     ) -> None:
         self.model, self.tokenizer, self.notes, self.studying = model, tokenizer, notes, studying
-        self.teaching = Teaching(
-            rate=studying.rate, depth=studying.depth, matrices=studying.matrices, seed=studying.seed
-        )
+        self.teaching = Teaching(rate=studying.rate, depth=studying.depth, seed=studying.seed)
         self.stack, self.passes = Stack(model), Passes(self.teaching.layers(model)[0])
         self.questioner, self.started = Questioner(self.stack, tokenizer), monotonic()
         self.neighbours: dict[str, list[str]] = {}
@@ -99,7 +96,7 @@ class Student:
             json.dumps([self.notes, asdict(replace(self.studying, minutes=1))]).encode()
         ).hexdigest()
         first = step = taught.bookmark.step if taught.bookmark and taught.bookmark.digest == digest else 0
-        rows = min(_MOST_ANCHORS, max(_FEWEST_ANCHORS, steps // _ANCHOR_USES))
+        rows = min(_MOST_ANCHORS, max(_FEWEST_ANCHORS, steps))
         with self.stack.quickened(self.teaching.precision):
             anchor = Anchor.sample(self.stack, self.tokenizer, rows, self.studying.seed + taught.studies, progress)
             for share in self.passes.prepare(self.stack, anchor.examples):
@@ -110,18 +107,19 @@ class Student:
             return replace(teacher.result, bookmark=mark, studies=taught.studies + (step == steps))
 
         with teacher.lesson():
-            if not first:
-                self._observe(
-                    teacher, anchor, islice(practice(), math.ceil(worth * _OBSERVED / _BATCH)), worth, progress
-                )
-            teacher.invert()
+            for group in by_length([x.ids for x in anchor.examples], BATCH_TOKENS // 2):
+                batch = self.passes.batch(self.stack, [anchor.examples[at] for at in group])
+                teacher.observe(batch, 0.0 if first else _ANCHOR_WEIGHT, outputs=True)
+            if not first:  # A study that goes on has these in its moments.
+                self._observe(teacher, islice(practice(), math.ceil(worth * _OBSERVED / _BATCH)), worth, progress)
+            teacher.invert(_DAMPING)
             try:
                 for examples in islice(practice(), first, steps):
                     share = max(step / steps, self._spent() / _TEST_SHARE)
                     is_last = step + 1 == steps or share >= 1
                     batch = self.passes.batch(self.stack, [*examples, anchor.examples[step % rows]])
                     losses_of = partial(self._losses, batch, anchor, step % rows)
-                    loss = teacher.step(batch, max(_FLOOR, 1 - share), is_last, losses_of)
+                    loss = teacher.step(batch, max(_LEAST_RATE, 1 - share), is_last, losses_of)
                     progress(f"practising, loss {loss:.2f}", min(1.0, share))
                     step += 1
                     if is_last:
@@ -164,12 +162,10 @@ class Student:
                     yield waiting
                     waiting = []
 
-    def _observe(
-        self, teacher: Teacher, anchor: Anchor, batches: Iterator[list[Example]], worth: float, progress: Progress
-    ) -> None:
-        for group in by_length([x.ids for x in anchor.examples]):
-            teacher.observe(self.passes.batch(self.stack, [anchor.examples[at] for at in group]), _ANCHOR_WEIGHT)
+    def _observe(self, teacher: Teacher, batches: Iterator[list[Example]], worth: float, progress: Progress) -> None:
         for done, examples in enumerate(batches):
+            for _ in self.passes.prepare(self.stack, examples):  # The practice begins with these same questions.
+                pass
             teacher.observe(self.passes.batch(self.stack, examples))
             progress("measuring the questions' inputs", min(1.0, done * _BATCH / _OBSERVED / worth))
             if self._spent() > 2 / 3:
