@@ -29,7 +29,7 @@ def continual(
     test_rows: Annotated[int | None, Option(help="Test rows in all (600 by default, or 100 translations).")] = None,
     orders: Annotated[int | None, Option(help="Class orders for the final accuracy (2 by default).")] = None,
     tune_tasks: Annotated[int | None, Option(help="Tasks in a tuning run (3 by default).")] = None,
-    matrix_rows: Annotated[int | None, Option(help="Test rows of each class in the matrix (2 by default).")] = None,
+    matrix_rows: Annotated[int | None, Option(help="Rows of each class in the matrix (2; 0 for none).")] = None,
     languages: Annotated[str | None, Option(help="Two columns to translate from, in the order of learning.")] = None,
     target: Annotated[str, Option(help="The column to translate into.")] = "english",
     epochs: Annotated[int, Option(help="Passes over a task, for every method that takes gradients.")] = 2,

@@ -67,14 +67,8 @@ def class_incremental(
     **teaching: Any,
 ) -> ClassResults:
     """Run what `out` lacks. docs/learning.md describes the protocol; `teaching` holds fields of `Teaching`."""
-    sizes = {
-        "shots": shots,
-        "test_rows": test_rows,
-        "orders": orders,
-        "tune_tasks": tune_tasks,
-        "matrix_rows": matrix_rows,
-    }
-    for name, size in sizes.items():
+    sizes = {"shots": shots, "test_rows": test_rows, "orders": orders, "tune_tasks": tune_tasks}
+    for name, size in (sizes | {"matrix_rows": matrix_rows or 1}).items():
         check_count(name, size)
     chosen = chosen_methods(methods or list(CLASS_METHODS), CLASS_METHODS)
     dataset = open_dataset(Path(data), Path(test) if test else None, columns, shots, test_rows)
@@ -95,9 +89,8 @@ def class_incremental(
         best = {"options": dict(method.candidates[valid.index(max(valid))])}
         numbers = range(1, 2 if method.ignores_order else orders + 1)
         finals = run(name, [{"stage": "test", "order": order} | best for order in numbers])
-        staged = (
-            [] if method.ignores_order else run(name, [{"stage": "matrix", "order": 0, "each": matrix_rows} | best])
-        )
+        has_matrix = matrix_rows and not method.ignores_order
+        staged = run(name, [{"stage": "matrix", "order": 0, "each": matrix_rows} | best]) if has_matrix else []
         results[name] = MethodResult(
             *(method.title, best["options"], valid, [fmean(final["right"]) for final in finals]),
             right=list(map(fmean, zip(*(final["right"] for final in finals), strict=True))),
