@@ -49,12 +49,15 @@ def test_practice_goes_to_what_the_title_does_not_give_away(base):
 def test_what_is_studied_is_answered_and_a_correction_replaces_it(base):
     reader = Reader(base)
     reader.learn(FIRST)
-    studied, labels = reader.study(NOTES, practice=500, distillation=0), reader.predict([x for x, _ in FIRST])
+    studied, labels = (
+        reader.study(NOTES, practice=500, distillation=0, drift=1e3),
+        reader.predict([x for x, _ in FIRST]),
+    )
     assert (studied.documents, studied.done) == (2, 1) and all(x.right for x in studied.self_test)
     assert labels == [label for _, label in FIRST]
     reader.read(TEXT[:1500])
     assert [reader.ask(f"How many {x} holds?").text for x, _ in NOTES] == ["7", "4"]
-    reader.study([(NOTES[0][0], "It holds 9.")], practice=500, distillation=0)
+    reader.study([(NOTES[0][0], "It holds 9.")], practice=500, distillation=0, drift=1e3)
     assert (answer := reader.ask(f"How many {NOTES[0][0]} holds?")).text == "9" and 0 < answer.confidence <= 1
 
 
@@ -72,6 +75,18 @@ def test_distillation_holds_the_model_to_its_earlier_predictions(base):
             return (before.exp() * (before - reader.model(ids).logits.log_softmax(-1))).sum(-1).mean()
 
     assert drift(3.0) < 0.7 * drift(0.0)
+
+
+def test_a_study_that_drifts_too_far_is_scaled_back_but_earlier_ones_are_not(base):
+    steps = []
+    for drift in (float("inf"), 1e-9):
+        reader = Reader(base)
+        reader.learn(FIRST, "gradient")
+        earlier = reader.taught.changes[2, "down"]
+        reader.study(NOTES, practice=40, distillation=0, drift=drift)
+        steps.append(reader.taught.changes[2, "down"] - earlier)
+    assert steps[0].any()
+    torch.testing.assert_close(steps[1], 0.8 * steps[0])
 
 
 def test_the_file_keeps_no_text_and_one_size_and_other_files_are_skipped(cli, base, tmp_path):

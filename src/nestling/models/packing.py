@@ -30,7 +30,7 @@ class Packing(NamedTuple):
     def of(cls, rows: Sequence[Tokens], device: torch.device, shares: bool) -> Self:
         """A row's last token is never shared, so that every row owns one."""
         width, places = max(map(len, rows)), dict[tuple[int, int, int], int]()
-        ids, slots, owners, grid = [], [], [], []
+        ids, slots, owners, grid = (list[int]() for _ in range(4))
         for number, row in enumerate(rows):
             place = -1
             for column, token in enumerate(row):

@@ -150,6 +150,12 @@ class Teacher:
                 self._apply(site, self.pending.pop(site), (self.steps - 1) % period + 1, self.rate * share)
         return float(loss.detach())
 
+    def scale(self, share: float) -> None:
+        """Keep only this share of all steps so far."""
+        for place, change in self.changes.items():
+            change.mul_(share).add_(self.taught.changes.get(place, 0.0), alpha=1 - share)
+            self._install(place)
+
     def _solved(self, pairs: Mapping[Place, Pairs], owned: Tensor, losses: Tensor) -> dict[Place, Pairs]:
         """The exact form of the delta rule: the step that removes each row's loss [B] and best spares old inputs.
 
@@ -174,7 +180,7 @@ class Teacher:
 
     def _apply(self, site: Site, total: Tensor, count: int, rate: float) -> None:
         """Step by the mean of `count` directions."""
-        change, trained = self.changes[site.place], self.trained[site.place]
+        change = self.changes[site.place]
         if self.teaching.rule == "gradient":
             change.grad, self.adams[site].param_groups[0]["lr"] = total / count if count > 1 else total, rate
             self.adams[site].step()
@@ -182,7 +188,11 @@ class Teacher:
         else:
             longest = _LONGEST_STEP * self.norms[site.place] / total.norm().clamp(min=1e-30)
             change.addcmul_(total, longest.clamp(max=1 / count), value=-rate)
-        weight, taught = self.stack.matrix(site.place).weight, trained + widen(change, trained.shape[1])
+        self._install(site.place)
+
+    def _install(self, place: Place) -> None:
+        weight, trained = self.stack.matrix(place).weight, self.trained[place]
+        taught = trained + widen(self.changes[place], trained.shape[1])
         weight.data = dithered(taught) if weight.dtype == torch.bfloat16 else taught.to(weight)
 
     def _add_squares(self, sums: dict[Place, Tensor], tapped: Sequence[Tensor], batch: Batch, weight: float) -> None:

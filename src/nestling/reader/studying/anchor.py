@@ -11,10 +11,11 @@ from transformers import PreTrainedTokenizerBase
 from nestling import ops
 from nestling.data import encode, start_token_id
 from nestling.models.stack import Stack
-from nestling.reader.learning.examples import Example
+from nestling.reader.learning.examples import Example, Passes, by_length, scored_hidden
 from nestling.reader.learning.teaching import Progress
 
 LENGTH = 40
+_MEASURED = 96  # rows
 # Left to itself, a chat model would write nothing but chat.
 _OPENINGS = "The town of,In,It was founded,He was born,After the,The species,She,By,The film was,The road,On,The ship"
 # Studying disturbs numbers and names most, so the sample is made rich in them. A line break would end the prose.
@@ -59,6 +60,14 @@ class Anchor(NamedTuple):
         now = hidden.detach()
         gradient = _expected_row(stack, stack.logits(now).softmax(1)) - self.expected[row]
         return (gradient * (hidden - now + (now - self.hidden[row]) / 2)).sum()
+
+    def drift(self, stack: Stack, passes: Passes) -> float:
+        """The mean divergence of the model as it is now, in nats a token."""
+        rows, total = self.examples[:_MEASURED], 0.0
+        for group in by_length([x.ids for x in rows]):
+            hidden = scored_hidden(stack, passes.batch(stack, [rows[at] for at in group])).split(LENGTH)
+            total += sum(float(self.divergence(stack, at, x)) for at, x in zip(group, hidden, strict=True))
+        return total / len(rows) / LENGTH
 
 
 def _favour(tokenizer: PreTrainedTokenizerBase) -> Tensor:

@@ -31,6 +31,7 @@ _BATCH = 16
 _FEWEST_ANCHORS, _MOST_ANCHORS = 48, 192
 _ANCHOR_WEIGHT, _DAMPING = 10.0, 0.3  # in the moments, where a question weighs 1
 _LEAST_RATE = 0.05  # as a share
+_LEAST_KEPT, _DRIFT_POWER = 0.8, 2.5  # Drift grows with about that power of the change.
 _OBSERVED = 2  # questions for each answer's worth, whose inputs later study will spare
 _TESTED, _MOST_TESTED = 4, 2000
 _TEST_SHARE = 0.9  # of the time, after which the self-test begins
@@ -45,12 +46,13 @@ class Studying:
     depth: int = 15
     rate: float = 2.5
     distillation: float = 3.0
+    drift: float = 0.014
     seed: int = 0
 
     def __post_init__(self) -> None:
         check_count("practice", self.practice)
-        if not (self.minutes > 0 and 0 <= self.distillation <= 1000):
-            raise InputError(f"minutes must be above 0, and distillation from 0 to 1,000; unlike {self}")
+        if not (self.minutes > 0 and self.drift > 0 and 0 <= self.distillation <= 1000):
+            raise InputError(f"minutes and drift must be above 0, and distillation from 0 to 1,000; unlike {self}")
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Student:
             if not first:  # A study that goes on has these in its moments.
                 self._observe(teacher, islice(practice(), math.ceil(worth * _OBSERVED / _BATCH)), worth, progress)
             teacher.invert(_DAMPING)
+            before = anchor.drift(self.stack, self.passes) if taught.changes else 0.0
             try:
                 for examples in islice(practice(), first, steps):
                     share = max(step / steps, self._spent() / _TEST_SHARE)
@@ -124,12 +127,17 @@ class Student:
                     step += 1
                     if is_last:
                         break
+                teacher.scale(self._share_kept(anchor.drift(self.stack, self.passes) - before))
             except KeyboardInterrupt:
                 keep(result())
                 raise
             keep(result())
             marks = self._mark(tests, progress)
         return Studied(len(self.notes), (step - first) * _BATCH, step / steps, monotonic() - self.started, marks)
+
+    def _share_kept(self, drift: float) -> float:
+        """How much of this study's change keeps its drift within the limit. Drift falls much faster than accuracy."""
+        return max(_LEAST_KEPT, (1 / max(1.0, drift / self.studying.drift)) ** (1 / _DRIFT_POWER))
 
     def _spent(self) -> float:
         return (monotonic() - self.started) / (60 * self.studying.minutes)
