@@ -4,11 +4,11 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from shutil import copymode, rmtree
+from tempfile import mkdtemp
 
 Stamp = tuple[int, ...] | None
 logger = logging.getLogger(__name__)
@@ -18,13 +18,16 @@ logger = logging.getLogger(__name__)
 def atomic_write(path: str | Path) -> Iterator[Path]:
     """Yield a temporary path near `path`, with the same suffix. If the block succeeds, that file replaces `path`."""
     target = Path(path).resolve()  # Write through a symbolic link, not over it.
-    with TemporaryDirectory(".tmp", _hidden_stem(target), target.parent) as folder:
-        yield (temporary := Path(folder, f"new{target.suffix}"))
+    folder = Path(mkdtemp(".tmp", _hidden_stem(target), target.parent))  # A writer may add files of its own.
+    try:
+        yield (temporary := folder / f"new{target.suffix}")
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, temporary)
+            copymode(target, temporary)
         temporary.replace(target)
+    finally:
+        rmtree(folder, ignore_errors=True)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -37,7 +40,7 @@ def remove_leftovers(path: Path) -> None:
     """Remove what killed writes of `path` left behind. No other process may be writing it."""
     target = path.resolve()
     for folder in target.parent.glob(f"{_hidden_stem(target)}*.tmp"):
-        shutil.rmtree(folder, ignore_errors=True)
+        rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -63,16 +63,17 @@ def test_what_is_studied_is_answered_and_a_correction_replaces_it(base):
 
 def test_distillation_holds_the_model_to_its_earlier_predictions(base):
     plain = Reader(base)
-    ids = torch.tensor(
-        [x.ids[:13] for x in Anchor.sample(Stack(plain.model), plain.tokenizer, 8, 0, lambda *_: None).examples]
-    )
+    rows = Anchor.sample(Stack(plain.model), plain.tokenizer, 8, 0, lambda *_: None).examples
+
+    def sampled_logs(model):
+        return torch.cat([model(torch.tensor([x.ids[:-1]])).logits[0, -x.answered :] for x in rows]).log_softmax(-1)
 
     def drift(distillation):
         reader = Reader(base, settings={"level_rate": 0.0})
-        reader.study(NOTES, practice=100, distillation=distillation)
-        before = reader.model(ids).logits.log_softmax(-1)
+        reader.study(NOTES, practice=400, distillation=distillation, drift=1e3)
+        before = sampled_logs(reader.model)
         with reader.taught.applied(reader.model):
-            return (before.exp() * (before - reader.model(ids).logits.log_softmax(-1))).sum(-1).mean()
+            return (before.exp() * (before - sampled_logs(reader.model))).sum(-1).mean()
 
     assert drift(3.0) < 0.7 * drift(0.0)
 

@@ -135,7 +135,7 @@ def test_an_inner_optimiser_follows_its_equation(rule):
         ({"level_wiring": "nested", "levels": (8,)}, "two or more levels"),
         ({"level_wiring": "sequential", "levels": ()}, "level_wiring 'sequential' needs"),
         ({"level_wiring": "ring"}, "level_wiring must be"),
-        ({"level_rule": "lion"}, "level_rule must be"),
+        ({"level_rule": "lion"}, "unknown level_rule"),
     ],
 )
 def test_settings_that_cannot_go_together_are_refused_by_name(settings, message):

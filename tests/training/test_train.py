@@ -7,6 +7,7 @@ import pytest
 import nestling
 from nestling.data import train_tokenizer
 from nestling.errors import InputError
+from nestling.files import atomic_write
 from nestling.training import Diverged, train
 from nestling.training.folder import RunFolder
 from tests.training.small_run import CONFIG, OPTIONS, TEXT, contents, weights
@@ -123,6 +124,15 @@ def test_a_run_resumes_from_its_final_save(tmp_path, text, unbroken, monkeypatch
     assert train(text, out=tmp_path / "model", resume=True, **SHORT).steps == 6
     assert weights(tmp_path / "model") == weights(unbroken)
     assert {path.name for path in (tmp_path / "model").iterdir()} == FINISHED
+
+
+def test_resuming_clears_what_a_killed_write_left(tmp_path, text):
+    train_until("step 3,", text, out=(out := tmp_path / "model"))
+    unfinished = [atomic_write(out / name) for name in ("run.json", "checkpoint/state.safetensors")]
+    for write in unfinished:
+        write.__enter__().write_text("half")
+    train(text, out=out, resume=True, **SHORT)
+    assert {path.name for path in out.iterdir()} == FINISHED
 
 
 def test_a_model_inside_its_training_folder_is_not_read_as_text(tmp_path, text, unbroken):

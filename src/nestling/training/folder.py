@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from nestling.data import find_files
 from nestling.data.corpus import Text, survey
 from nestling.errors import InputError
-from nestling.files import atomic_write, write_json
+from nestling.files import atomic_write, remove_leftovers, write_json
 from nestling.training.config_file import merged
 from nestling.training.journal import TRACKER_FOLDER
 from nestling.training.settings import LoopSettings, flag
@@ -156,8 +156,10 @@ class RunFolder:
     def open_work(self) -> None:
         """Make `work`, and clear it of the half-written files that a kill leaves."""
         self.work.mkdir(exist_ok=True)
-        for leftover in self.work.glob(".*tmp*"):
-            leftover.unlink()
+        for leftover in self.work.glob(".*.tmp"):
+            shutil.rmtree(leftover)
+        for path in self.own_paths:
+            remove_leftovers(path)
 
     def remove_work(self) -> None:
         """Delete the tokens and the checkpoint."""
