@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-builds test-install test-kernels test-network install
+.PHONY: demo reference test test-builds test-install test-kernels test-network install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,11 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# The generated pages, and the pin of the public interface.
+reference: $(INSTALLED)
+	$(BIN)/python -m tools.reference
+	$(BIN)/python -m tests.released.test_interface
 
 # The kernels under sanitizers, on NEON and on emulated AVX-512. See docs/layout.md for the packages that this needs.
 test-builds: $(INSTALLED)

@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 
 # Names resolve on first use, so that `nestling --help` does not wait for torch.
 _HOMES = {"Reader": "reader", "graft": "models.graft", "load": "models"}
-_PACKAGES = ("bench", "data", "evals", "lab", "memory", "models", "ops", "optim", "reader", "training")
+_PACKAGES = ("errors", "evals", "lab", "memory", "models", "ops", "optim", "reader", "stats", "theory", "training")
 
 
 def __getattr__(name: str) -> Any:

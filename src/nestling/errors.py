@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+__all__ = ["InputError", "RunFailed"]
+
 
 class InputError(ValueError):
     """A file, flag or setting is wrong. The message names it; the command line prints it and exits with 2."""
@@ -32,6 +34,12 @@ def check_choices(name: str, chosen: object, choices: Sequence[object]) -> None:
     is_known = all(type(one) is type(choices[0]) and one in choices for one in values)
     if not (values and is_known) or len(set(values)) < len(values):
         raise InputError(f"{name} must list one or more of {list(choices)}, each once, not {chosen!r}")
+
+
+def check_format_version(what: str, version: int, newest: int) -> None:
+    """Refuse what a later release wrote."""
+    if version > newest:
+        raise InputError(f"{what} has format version {version}, but this Nestling reads up to {newest}; upgrade it")
 
 
 @contextmanager

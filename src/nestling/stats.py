@@ -6,6 +6,16 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
+__all__ = [
+    "fisher_p",
+    "gap_interval",
+    "mean_interval",
+    "permutation_p",
+    "rate_interval",
+    "ratio_interval",
+    "t_interval",
+]
+
 Interval = tuple[float, float]
 
 

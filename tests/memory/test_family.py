@@ -198,7 +198,7 @@ def test_persistent_tokens_stay_in_view_far_past_the_window(name):
         ("hope", {"printed": ["undamped"]}, "needs momentum"),
         ("titans", {"printed": ["dot_sign"]}, "needs loss='dot'"),
         ("titans", {"printed": "unclipped"}, "printed takes each of"),
-        ("ttt", {"loss": "l1"}, "loss must be one of"),
+        ("ttt", {"loss": "l1"}, "unknown loss"),
         ("delta", {"max_rate": 3}, "at most 2"),
         ("omega", {"context": 0}, "context"),
         ("mag", {"persistent": -1}, "persistent"),

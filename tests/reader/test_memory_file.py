@@ -74,7 +74,7 @@ DAMAGE = {
     "truncated": (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short"),
     "text": (lambda path: path.write_text("Once upon a time"), "not a memory file"),
     "weights": (lambda path: save_file({"weight": torch.ones(1)}, path), "not a Nestling memory file"),
-    "newer": (lambda path: rewrite(path, metadata={"format_version": "2"}), "version '2'.*upgrade"),
+    "newer": (lambda path: rewrite(path, metadata={"format_version": "2"}), "version 2.*upgrade"),
     "lost tensor": (lambda path: rewrite(path, {"chunk.inputs": None}), "chunk.inputs.*missing"),
     "extra tensor": (lambda path: rewrite(path, {"extra": torch.ones(1)}), "extra"),
     "shape": (lambda path: rewrite(path, {"chunk.inputs": torch.ones(1, 31, 16)}), r"not torch.float32 \[1, 32, 16\]"),

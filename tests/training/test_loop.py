@@ -118,6 +118,6 @@ def test_a_checkpoint_that_cannot_be_used_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(InputError, match=r"state\.safetensors is damaged"):
         make_loop(tmp_path)
-    save_file({}, path, {"nestling_checkpoint": '{"version": 99}'})
+    save_file({}, path, {"nestling_checkpoint": '{"format_version": 99}'})
     with pytest.raises(InputError, match="version 99"):
         make_loop(tmp_path)

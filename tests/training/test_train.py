@@ -164,7 +164,9 @@ def test_resuming_refuses_other_settings_or_text_by_name(tmp_path, text):
     assert train(moved, out=out, resume=True, save_every=5).steps == 6
 
 
-@pytest.mark.parametrize(("record", "cause"), [("{", "damaged"), ("[]", "damaged"), ('{"version": 9}', "version 9")])
+@pytest.mark.parametrize(
+    ("record", "cause"), [("{", "damaged"), ("[]", "damaged"), ('{"format_version": 9}', "version 9")]
+)
 def test_a_record_that_cannot_be_used_is_named(tmp_path, record, cause):
     (tmp_path / "run.json").write_text(record)
     with pytest.raises(InputError, match=rf"run\.json.*{cause}"):

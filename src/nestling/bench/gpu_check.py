@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -13,6 +12,7 @@ import psutil
 
 from nestling import testing
 from nestling.bench.suites import ON_GPU
+from nestling.progress import Progress
 
 CONTRACT_SECONDS, TOTAL_SECONDS = 270, 570
 
@@ -25,7 +25,7 @@ class Stage(NamedTuple):
     log: str
 
 
-def check_gpu(out: Path, index: int, progress: Callable[[str, float], None]) -> list[Stage]:
+def check_gpu(out: Path, index: int, progress: Progress) -> list[Stage]:
     """Each stage is a process with a log in `out`. The memories' contracts run at once, as they mostly compile."""
     started, suite = monotonic(), Path(testing.__file__).with_name("on_gpu.py")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -69,7 +69,7 @@ def parse_assignments(assignments: list[str] | None) -> dict[str, Any] | None:
                 raise InputError(f"--set {name}: {part} is not a table")
         try:
             table[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-        except ValueError:
+        except (ValueError, RecursionError):
             table[key] = value
     return config or None
 

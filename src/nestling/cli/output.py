@@ -7,12 +7,13 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, TextIO
 
 import typer
 
+from nestling.progress import Progress
 from nestling.report.tables import Table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
@@ -52,17 +53,18 @@ def print_tables(tables: Sequence[Table]) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, float], None]]:
+def progress_bar() -> Iterator[Progress]:
     """Yield `update(description, share_done)`. It draws a bar on a terminal, and elsewhere prints lines."""
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+    from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+    from rich.progress import Progress as Bar
 
     console = Console(stderr=True)
     if not console.is_interactive:
         yield _line_printer()
         return
     columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4) as bar:
+    with Bar(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4) as bar:
         task = bar.add_task("", total=1.0)
 
         def update(description: str, share: float) -> None:
@@ -91,7 +93,7 @@ class _WarningHandler(logging.Handler):
         warn(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
-def _line_printer() -> Callable[[str, float], None]:
+def _line_printer() -> Progress:
     """A line for each tenth of the work, but none within a second of the last, and one every half minute at least."""
     last_tenth, last_time = 0, time.monotonic()
 

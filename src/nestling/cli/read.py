@@ -1,6 +1,6 @@
 """`nestling read`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +21,7 @@ from nestling.cli.output import JsonFlag, print_json, progress_bar, say, warn
 from nestling.cli.reading import KeptMemory, open_reader
 from nestling.data import check_files, find_files, read_documents
 from nestling.errors import InputError
+from nestling.progress import Progress
 
 if TYPE_CHECKING:
     from nestling.reader import Reader, Reading, Trace
@@ -79,7 +80,7 @@ def _read_files(
     files: Sequence[Path],
     characters: int,
     limit: int | None,
-    update: Callable[[str, float], None],
+    update: Progress,
     trace: "Trace | None",
 ) -> "Reading":
     from nestling.reader import Reading

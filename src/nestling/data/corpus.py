@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -14,7 +13,7 @@ from nestling.data.excerpts import complement, select, spread
 from nestling.data.text import Document, read_documents
 from nestling.data.tokenizer import load_tokenizer, start_token_id, train_tokenizer
 from nestling.data.tokens import Tokens, write_tokens
-from nestling.files import atomic_write
+from nestling.records import read_record, write_record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -102,7 +101,7 @@ class Corpus:
         train, valid = (
             Tokens.open(folder / f"{name}.tokens", start_token_id(tokenizer)) for name in ("train", "valid")
         )
-        return cls(tokenizer, train, valid, **json.loads((folder / "corpus.json").read_bytes()))
+        return cls(tokenizer, train, valid, **read_record(folder / "corpus.json"))
 
     @staticmethod
     def write(
@@ -124,9 +123,8 @@ class Corpus:
             if count <= valid_tokens:
                 break
             size = size * valid_tokens // count
-        with atomic_write(folder / "corpus.json") as temporary:
-            size = sum(len(piece.encode()) for piece in part.pieces())
-            temporary.write_text(json.dumps({"valid_bytes": size, "held_out": held_out}))
+        size = sum(len(piece.encode()) for piece in part.pieces())
+        write_record(folder / "corpus.json", {"valid_bytes": size, "held_out": held_out})
 
 
 def _valid_ranges(text: Text, size: int) -> list[range]:

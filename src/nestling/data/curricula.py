@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestling.errors import InputError
+from nestling.errors import check_choice
 
 CURRICULA = ("none", "uniform", "ramp", "gated")
 RAMP_SHARE = 0.8  # of the steps, after which a ramp has reached the largest gap
@@ -27,8 +27,7 @@ class Curriculum:
     accuracy: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.kind not in CURRICULA:
-            raise InputError(f"unknown curriculum {self.kind!r}; choose from {', '.join(CURRICULA)}")
+        check_choice("curriculum", self.kind, CURRICULA)
 
     def limit(self, step: int) -> int:
         """The largest gap that `step`, counted from 0, may draw."""

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nestling.data.text import JSON_LINES_SUFFIXES, open_text, read_records
+from nestling.data.text import JSON_LINES_SUFFIXES, read_lines, read_records
 from nestling.errors import InputError
 from nestling.files import atomic_write
 
@@ -17,7 +17,7 @@ Columns = Mapping[str, Sequence[str]]
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
-_LONGEST_CELL = 1 << 24
+_LONGEST_CELL, _LONGEST_HEADER = 1 << 24, 1_000_000
 _FORMULA = re.compile(r" *(?![+-]?\d+(\.\d+)?\Z)[=+\-@\t\r\n]")  # A plain number is none.
 
 
@@ -45,14 +45,13 @@ def read_table(path: Path, columns: Columns, others: bool = False) -> Iterator[t
 def read_cells(path: Path, separator: str = ",", skipped: int = 0) -> Iterator[tuple[str, list[str]]]:
     """The rows of a CSV file that are not empty, from the line after the first `skipped`."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    with open_text(path) as file:
-        rows = csv.reader(islice(file, skipped, None), delimiter=separator, strict=True)
-        try:
-            for cells in rows:
-                if any(cell.strip() for cell in cells):
-                    yield f"{path}, line {skipped + rows.line_num}", cells
-        except csv.Error as error:
-            raise InputError(f"{path}, line {skipped + rows.line_num} is not CSV: {error}") from None
+    rows = csv.reader(islice(read_lines(path), skipped, None), delimiter=separator, strict=True)
+    try:
+        for cells in rows:
+            if any(cell.strip() for cell in cells):
+                yield f"{path}, line {skipped + rows.line_num}", cells
+    except csv.Error as error:
+        raise InputError(f"{path}, line {skipped + rows.line_num} is not CSV: {error}") from None
 
 
 def has_decimal_commas(path: Path, columns: Columns) -> bool:
@@ -79,11 +78,10 @@ def inert(cell: Any) -> Any:
 
 def _find_header(path: Path, columns: Columns) -> tuple[str, int]:
     """The separator, and the number of lines above the header."""
-    with open_text(path) as file:
-        for number, line in enumerate(islice(file, _LINES_ABOVE_HEADER)):
-            for separator in _SEPARATORS:
-                if has_columns([cell.strip().strip('"') for cell in line.split(separator)], columns):
-                    return separator, number
+    for number, line in enumerate(islice(read_lines(path), _LINES_ABOVE_HEADER)):
+        for separator in _SEPARATORS:
+            if has_columns(line[:_LONGEST_HEADER].split(separator), columns):
+                return separator, number
     wanted = ", and one called ".join(" or ".join(spellings) for spellings in columns.values())
     raise InputError(f"{path} has no header in its first {_LINES_ABOVE_HEADER} lines with a column called {wanted}")
 

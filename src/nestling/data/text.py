@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,6 +18,7 @@ _PIECE_CHARACTERS = 1 << 14
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _PARQUET_SUFFIX = ".parquet"
 _PARQUET_BATCH = 64
+LONGEST_LINE, DEEPEST_FOLDER = 200_000_000, 64
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ def find_files(
         if not files:
             raise InputError(f"{path} {flaw}")
         logger.warning("skipping %s, which %s", path, flaw)
+    if named_json := [file for file in files if file.suffix.lower() == ".json"]:
+        logger.warning("%s is not read as JSON; if it holds JSON lines, name it .jsonl", named_json[0])
     return files
 
 
@@ -59,20 +63,30 @@ def read_documents(path: str | os.PathLike[str]) -> Iterator[Document]:
         yield _read_pieces(path)
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a table, each of which is held whole."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), start=1):
+            if len(line) > LONGEST_LINE:
+                raise InputError(f"{path}, line {number} passes the limit of {LONGEST_LINE:,} characters")
+            yield line
+
+
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of a JSON lines file, each after the words that say where it stands."""
-    with open_text(path) as file:
-        for number, line in enumerate(file, start=1):
-            if line.isspace():
-                continue
-            place = f"{path}, line {number}"
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{place} is not JSON: {getattr(error, 'msg', error)}") from None
-            if not isinstance(record, dict):
-                raise InputError(f'{place} must be an object such as {{"text": "..."}}')
-            yield place, record
+    for number, line in enumerate(read_lines(path), start=1):
+        if line.isspace():
+            continue
+        place = f"{path}, line {number}"
+        try:
+            record = json.loads(line)
+        except RecursionError:
+            raise InputError(f"{place} nests too deep") from None
+        except ValueError as error:
+            raise InputError(f"{place} is not JSON: {getattr(error, 'msg', error)}") from None
+        if not isinstance(record, dict):
+            raise InputError(f'{place} must be an object such as {{"text": "..."}}')
+        yield place, record
 
 
 def text_column(fields: Sequence[str], place: str) -> str:
@@ -101,6 +115,8 @@ def _find_in_folder(folder: Path, ignored: Collection[Path]) -> list[Path]:
 
 
 def _walk(folder: Path, ignored: Collection[Path], ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    if len(ancestors) > DEEPEST_FOLDER:
+        raise InputError(f"{ancestors[0]} has folders nested deeper than the limit of {DEEPEST_FOLDER}")
     for path in sorted(folder.iterdir()):
         real = Path(os.path.realpath(path))
         if path.name.startswith(".") or real in ignored or real in ancestors:  # a link can lead back up

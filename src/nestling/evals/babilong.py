@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
@@ -12,6 +12,7 @@ from nestling.data.babi import Story, read_babi
 from nestling.errors import InputError
 from nestling.evals.haystack import Score, Task, Trial, run_tasks
 from nestling.models import StreamingModel
+from nestling.progress import Progress, silent
 
 _ANSWER_TOKENS = 6
 # A model that was not tuned to follow instructions needs the answer's opening words.
@@ -30,7 +31,7 @@ def babilong(
     trials: int = 20,
     full_trials: int | None = None,
     seed: int = 0,
-    progress: Callable[[str, float], None] = lambda description, share: None,
+    progress: Progress = silent,
 ) -> list[Score]:
     """Ask `trials` of the questions in the bAbI file `questions`, after `length` tokens of `files` and facts."""
     return run_tasks(

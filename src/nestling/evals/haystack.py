@@ -15,6 +15,7 @@ from nestling.errors import InputError
 from nestling.evals.arms import longest_input, make_arms
 from nestling.models import GraftForCausalLM, NestlingCache, StreamingModel
 from nestling.models.graft.controls import window_cache
+from nestling.progress import Progress
 from nestling.stats import Interval, rate_interval
 
 MAX_LENGTH = 1 << 24
@@ -71,7 +72,7 @@ def run_tasks(
     files: Sequence[Path],
     length: int,
     full_trials: int | None,
-    progress: Callable[[str, float], None],
+    progress: Progress,
 ) -> list[Score]:
     """Score the model and its controls on prompts of `length` tokens. Full attention takes `full_trials` at most."""
     if not 0 < length <= MAX_LENGTH:

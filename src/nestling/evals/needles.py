@@ -1,7 +1,7 @@
 """RULER's needle tasks (Hsieh et al., 2024), with books as the haystack."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
@@ -11,6 +11,7 @@ from nestling.data.needles import HELD_OUT, RULER, draw_keys, draw_number
 from nestling.errors import InputError
 from nestling.evals.haystack import Score, Task, Trial, run_tasks
 from nestling.models import StreamingModel
+from nestling.progress import Progress, silent
 
 NEEDLE_TASKS = ("single", "reworded", "multi-key", "multi-query", "multi-value")
 DEEPEST = 0.8  # Needles lie in this first share of the text.
@@ -34,7 +35,7 @@ def needles(
     trials: int = 20,
     full_trials: int | None = None,
     seed: int = 0,
-    progress: Callable[[str, float], None] = lambda description, share: None,
+    progress: Progress = silent,
 ) -> list[Score]:
     """Hide new 7-digit numbers in `length` tokens of `files`, and ask for them.
 

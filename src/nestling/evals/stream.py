@@ -1,7 +1,7 @@
 """Perplexity along long texts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -16,6 +16,7 @@ from nestling.errors import InputError
 from nestling.evals.arms import ARMS, longest_input, make_arms
 from nestling.evals.haystack import file_tokens
 from nestling.models import StreamingModel
+from nestling.progress import Progress, silent
 from nestling.report import plot_lines
 from nestling.stats import Interval, mean_interval
 
@@ -56,7 +57,7 @@ def stream_perplexity(
     files: Sequence[Path],
     tokens: int = 16_384,
     arms: Sequence[str] = ARMS,
-    progress: Callable[[str, float], None] = lambda description, share: None,
+    progress: Progress = silent,
 ) -> list[StreamScore]:
     """Read the first `tokens` of each file from an empty memory. The arms take turns, so their speeds compare."""
     if tokens < 1:

@@ -17,6 +17,7 @@ from nestling.federated.plan import Plan
 from nestling.federated.weights import Layout, Weights, assign, copy_of, is_lora
 from nestling.models import GraftForCausalLM
 from nestling.models.graft.controls import bare_backbone
+from nestling.progress import silent
 from nestling.training import Loop, LoopSettings
 from nestling.training.journal import read_log
 
@@ -73,7 +74,7 @@ class Learner:
         with TemporaryDirectory() as folder:
             files = Path(folder, "state.safetensors"), Path(folder, "log.jsonl")
             loop = Loop(self.model, _Job(self, examples, round_), settings, *files, optimizers=[optimizer])
-            loop.run(lambda description, share: None)
+            loop.run(silent)
             return copy_of(self.model), fmean(record["loss"] for record in read_log(loop.log))
 
     @torch.no_grad()

@@ -15,12 +15,10 @@ from nestling.errors import InputError
 from nestling.federated.messages import Terms
 from nestling.federated.plan import OF_THE_SERVER, Plan
 from nestling.federated.weights import Layout, Weights, assign, copy_of, load_tensors, save_tensors, starting_graft
-from nestling.files import write_json
 from nestling.models import GraftForCausalLM, load_model_tokenizer
+from nestling.records import read_record, write_record
 from nestling.training.folder import RunFolder
 from nestling.training.settings import flag
-
-VERSION = 1
 
 
 @dataclass
@@ -103,7 +101,7 @@ class ServerFolder:
         if vector is not None:
             save_tensors(self._weights_of(self.federation.rounds + 1), self.layout.unflatten(vector))
             self.federation.rounds += 1
-        write_json(self.path / "federation.json", {"version": VERSION, **asdict(self.federation)})
+        write_record(self.path / "federation.json", asdict(self.federation))
         self._weights_of(self.federation.rounds - 1).unlink(missing_ok=True)
 
     def publish(self) -> None:
@@ -116,15 +114,9 @@ class ServerFolder:
 
 
 def _resumed(path: Path, given: dict[str, Any], graft: Mapping[str, Any]) -> Federation:
-    try:
-        saved = json.loads(path.read_bytes())
-        if (version := saved.pop("version")) == VERSION:
-            terms, exchanges = Terms.from_json(json.dumps(saved["terms"])), [Exchange(**x) for x in saved["exchanges"]]
-            federation = Federation(**saved | {"terms": terms, "exchanges": exchanges})
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged") from None
-    if version != VERSION:
-        raise InputError(f"{path} has version {version}; this Nestling reads {VERSION}")
+    saved = read_record(path)
+    terms, exchanges = Terms.from_json(json.dumps(saved["terms"])), [Exchange(**x) for x in saved["exchanges"]]
+    federation = Federation(**saved | {"terms": terms, "exchanges": exchanges})
     plan, before = Plan.of(**asdict(terms.plan) | given), asdict(terms.plan) | terms.graft
     for name, value in json.loads(json.dumps(given | dict(graft))).items():
         if name not in OF_THE_SERVER and value != before.get(name):

@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 from nestling.lab.running import run_cases
 from nestling.lab.study import Case
 from nestling.lab.trial import Trial
+from nestling.progress import Progress, silent
 from nestling.report.tables import Table
-from nestling.training.loop import Progress
 
 PASS, LIFT = 0.9, 0.2
 SLOW_FORGETTING = 0.0025
@@ -97,12 +97,12 @@ def diagnose(
     probes: list[str] | None = None,
     seeds: int = 1,
     workers: int = 1,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **settings: Any,
 ) -> Diagnosis:
     """Probe a registered memory, or any other arm. `settings` are fields of `Trial`, such as `options` and `heads`."""
-    for name in sorted(set(probes or ()) - set(PROBES)):
-        raise InputError(f"unknown probe {name!r}; choose from {', '.join(PROBES)}")
+    for name in probes or ():
+        check_choice("probe", name, PROBES)
     if seeds < 1:
         raise InputError(f"seeds must be at least 1, not {seeds}")
     given = {"arm": arm} | {name: value for name, value in settings.items() if value is not None}

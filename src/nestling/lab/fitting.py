@@ -15,9 +15,9 @@ from nestling.data.curricula import Curriculum
 from nestling.data.probes import Examples
 from nestling.lab.trial import Trial
 from nestling.ops import choose_device
+from nestling.progress import Progress
 from nestling.training import Diverged, Loop, LoopSettings
 from nestling.training.journal import read_log
-from nestling.training.loop import Progress
 
 _GAP_STREAM, _TEST_STREAM, _VALID_STREAM = 555, 10_000, 20_000
 _TEST_TOKENS = 1 << 14  # in one pass

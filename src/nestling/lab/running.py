@@ -9,9 +9,9 @@ from typing import Any
 from nestling.lab.findings import Finding, Outcome, judge, outcome_of
 from nestling.lab.fitting import fit
 from nestling.lab.study import Case, Study
+from nestling.progress import Progress, silent
 from nestling.training import sweep as sweep_runs
 from nestling.training.config_file import read_config_file
-from nestling.training.loop import Progress
 from nestling.training.sweep import Run
 
 
@@ -25,15 +25,11 @@ class Report:
     findings: list[Finding]
 
 
-def _quiet(description: str, share: float) -> None:
-    pass
-
-
 def sweep(
     config: str | os.PathLike[str] | dict[str, Any],
     out: str | os.PathLike[str],
     workers: int = 1,
-    progress: Progress = _quiet,
+    progress: Progress = silent,
     **changes: Any,
 ) -> Report:
     """Do the runs of a config file, or of its contents, that `out` lacks. `changes` override it for every case."""
@@ -43,7 +39,7 @@ def sweep(
 
 
 def run(
-    task: str, arm: str, out: str | os.PathLike[str], workers: int = 1, progress: Progress = _quiet, **settings: Any
+    task: str, arm: str, out: str | os.PathLike[str], workers: int = 1, progress: Progress = silent, **settings: Any
 ) -> Outcome:
     """One arm on one task. `settings` are `seeds` and the fields of `Trial`."""
     (outcome,) = sweep({"task": task, "arm": arm}, out, workers, progress, **settings).outcomes.values()

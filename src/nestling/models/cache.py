@@ -10,7 +10,7 @@ from transformers import Cache
 
 from nestling.errors import InputError
 from nestling.memory import State
-from nestling.models.continuum import Progress
+from nestling.models.continuum import ContinuumState
 
 
 class NestlingCache(Cache):
@@ -19,7 +19,7 @@ class NestlingCache(Cache):
     A call advances the cache in place by giving it new tensors. It never writes into the old ones.
     """
 
-    def __init__(self, states: list[State], progress: Progress | None, batch: int, bounded: bool) -> None:
+    def __init__(self, states: list[State], progress: ContinuumState | None, batch: int, bounded: bool) -> None:
         super().__init__(layers=[])
         self.states, self.progress, self.rows, self.bounded = states, progress, batch, bounded
         self.length = 0  # columns read, padding included
@@ -142,7 +142,7 @@ class NestlingCache(Cache):
     def _change(self, change: Callable[[str, State], Any]) -> Self:
         parts = [change(prefix, part) for prefix, part in self._parts().items()]
         self.states, rest = parts[: len(self.states)], parts[len(self.states) :]
-        self.progress = Progress(rest[0], rest[1], rest[2:]) if rest else None
+        self.progress = ContinuumState(rest[0], rest[1], rest[2:]) if rest else None
         return self
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nestling import memory
-from nestling.errors import InputError, check_count
+from nestling.errors import InputError, check_choice, check_count
 from nestling.models.level_config import FORMAT_VERSION, LARGEST_SIZE, MOST_LAYERS, LevelConfig
 from nestling.models.levels import Site
 
@@ -128,9 +128,7 @@ class NestlingConfig(LevelConfig):
                 self.create_mixer(layer)
 
     def _check_wiring(self) -> None:
-        wiring = self.level_wiring
-        if wiring not in WIRINGS:
-            raise InputError(f"level_wiring must be one of {list(WIRINGS)}, not {wiring!r}")
+        check_choice("level_wiring", wiring := self.level_wiring, WIRINGS)
         if wiring != "dealt" and not 0 < len(self.levels) <= self.intermediate_size:
             raise InputError(f"level_wiring {wiring!r} needs from 1 to intermediate_size levels, not {self.levels}")
         if wiring == "nested" and len(set(self.levels)) < max(2, len(self.levels)):

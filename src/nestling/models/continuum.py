@@ -20,7 +20,7 @@ Stack = Callable[
 """`hidden, states = stack(hidden, ids, states, mask, reset, taps)`: the lowest adapted layer up to the head's input."""
 
 
-class Progress(NamedTuple):
+class ContinuumState(NamedTuple):
     """What the levels carry between calls.
 
     `chunk` and `starts` can replay the open chunk. The first holds its `tokens` [B,C], the stack's `inputs` [B,C,D],
@@ -32,7 +32,7 @@ class Progress(NamedTuple):
     starts: list[State]
 
 
-def initial_progress(levels: Levels, states: list[State], batch: int, width: int) -> Progress:
+def initial_progress(levels: Levels, states: list[State], batch: int, width: int) -> ContinuumState:
     """The progress of rows that have read nothing, for a stack of `width` with these initial `states`."""
     learned = levels.initial_state(batch)
     counts, weight = learned["chunks"], next(iter(levels.weights.values()))
@@ -42,14 +42,20 @@ def initial_progress(levels: Levels, states: list[State], batch: int, width: int
         filled=counts.new_zeros(batch),
         resets=counts.new_zeros(batch, dtype=torch.bool),
     )
-    return Progress(learned, chunk, states)
+    return ContinuumState(learned, chunk, states)
 
 
 class Continuum:
     """One call's passage through the stack. `states` and `progress` follow it; the given ones stay as they are."""
 
     def __init__(
-        self, levels: Levels, stack: Stack, readout: Readout, states: list[State], progress: Progress, frozen: bool
+        self,
+        levels: Levels,
+        stack: Stack,
+        readout: Readout,
+        states: list[State],
+        progress: ContinuumState,
+        frozen: bool,
     ) -> None:
         self.levels, self.stack, self.readout, self.states, self.frozen = levels, stack, readout, states, frozen
         self.learned, self.chunk, self.starts = progress
@@ -57,8 +63,8 @@ class Continuum:
         self.differentiable = torch.is_grad_enabled()
 
     @property
-    def progress(self) -> Progress:
-        return Progress(self.learned, self.chunk, self.starts)
+    def progress(self) -> ContinuumState:
+        return ContinuumState(self.learned, self.chunk, self.starts)
 
     @torch.compiler.disable
     def read(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedConfig
 
-from nestling.errors import InputError, check_choice, check_choices, check_count
+from nestling.errors import InputError, check_choice, check_choices, check_count, check_format_version
 from nestling.models.auto_map import auto_map
 from nestling.models.inner_rules import INNER_RULES
 from nestling.models.levels import Site, deal_sites
@@ -63,11 +63,7 @@ class LevelConfig(PreTrainedConfig):
         **kwargs: Any,
     ) -> None:
         check_count("format_version", format_version)
-        if format_version > FORMAT_VERSION:
-            raise InputError(
-                f"the model has format version {format_version}, but this Nestling reads up to {FORMAT_VERSION}; "
-                "upgrade nestling"
-            )
+        check_format_version("the model", format_version, FORMAT_VERSION)
         super().__init__(**kwargs)
         self.auto_map = auto_map(*self.auto_classes)
         self.format_version, self.level_rule, self.level_noise = format_version, level_rule, level_noise

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 from nestling.ops.cuda import support
 from nestling.ops.native import loader
 
@@ -15,8 +15,7 @@ BACKENDS = ("auto", "reference", "torch", "native", "cuda")
 
 def check_backend(backend: str) -> str:
     """Return `backend` if it names one."""
-    if backend not in BACKENDS:
-        raise InputError(f"unknown back end {backend!r}; choose from {', '.join(BACKENDS)}")
+    check_choice("back end", backend, BACKENDS)
     return backend
 
 

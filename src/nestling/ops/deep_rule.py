@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 
 NORM_EPS = 1e-6
 PROJECTIONS = ("q", "k", "v", "rate", "decay")
@@ -55,8 +55,7 @@ class DeepRule:
         if not isinstance(self.period, int) or self.period < 1 or self.period % self.chunk_size:
             raise InputError(f"projection_chunk_size ({self.period!r}) must be a multiple of {self.chunk_size}")
         for name, choices in (("read", READS), ("loss", LOSSES)):
-            if getattr(self, name) not in choices:
-                raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+            check_choice(name, getattr(self, name), choices)
         for name, parts in (("adaptive", PROJECTIONS), ("printed", PRINTED)):
             if len(set(chosen := getattr(self, name)) & set(parts)) != len(chosen):
                 raise InputError(f"{name} takes each of {', '.join(parts)} at most once, not {chosen!r}")

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 from nestling.optim.base import Group, Parameters, Rule, buffer, running_size
 
 PRECONDITIONERS = ("identity", "rms")
@@ -76,8 +76,7 @@ class DeltaMomentum(Rule):
 def _settings(
     lr: float, momentum: float, preconditioner: str, dampening: float, square_decay: float, decay: float, eps: float
 ) -> Group:
-    if preconditioner not in PRECONDITIONERS:
-        raise InputError(f"preconditioner must be one of {list(PRECONDITIONERS)}, not {preconditioner!r}")
+    check_choice("preconditioner", preconditioner, PRECONDITIONERS)
     shares = {"momentum": momentum, "dampening": dampening, "square_decay": square_decay}
     return {"lr": lr, "preconditioner": preconditioner, "weight_decay": decay, "eps": eps} | shares
 

@@ -1,6 +1,7 @@
 """The memory file: one row's cache, the token that waits, and what was taught, as safetensors."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_format_version
 from nestling.files import Stamp, atomic_write, remove_leftovers, stamp, turn_at
 from nestling.models import GraftConfig, GraftForCausalLM, NestlingCache, StreamingModel, fingerprint
 from nestling.reader.learning.taught import PREFIX, Taught
@@ -96,10 +97,9 @@ def open_memory(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
 def _check_format(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise InputError(f"{path} is not a Nestling memory file")
-    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{path} has format version {version!r}, but this Nestling reads version {FORMAT_VERSION}; upgrade nestling"
-        )
+    if not re.fullmatch("[1-9][0-9]{0,5}", version := metadata.get("format_version", "")):
+        raise InputError(f"the memory file {path} is damaged: it has no format version")
+    check_format_version(str(path), int(version), FORMAT_VERSION)
 
 
 def _check_model(path: Path, metadata: dict[str, str], model: StreamingModel) -> None:

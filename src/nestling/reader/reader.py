@@ -18,10 +18,10 @@ from nestling.errors import InputError, check_count
 from nestling.files import stamp
 from nestling.models import NestlingCache, StreamingModel, is_pretrained, load, load_model_tokenizer, place
 from nestling.models.stack import Stack
+from nestling.progress import Progress, silent
 from nestling.reader.chat import frame_turn
 from nestling.reader.learning.pupil import Learned, Pupil
 from nestling.reader.learning.taught import Taught
-from nestling.reader.learning.teaching import Progress
 from nestling.reader.memory_file import graft_settings, load_memory, save_memory
 from nestling.reader.reading import Reading
 from nestling.reader.studying.asking import Answer, Questioner
@@ -169,9 +169,7 @@ class Reader:
             )
         return text
 
-    def learn(
-        self, rows: Rows, method: str = "auto", progress: Progress = lambda description, share: None, **options: Any
-    ) -> Learned:
+    def learn(self, rows: Rows, method: str = "auto", progress: Progress = silent, **options: Any) -> Learned:
         """Learn from a table, or from (input, answer) pairs. A call that fails leaves the memory as it was.
 
         `method` is "readout", a label read-out on frozen features; or "least_squares" or "gradient", which teach the
@@ -189,7 +187,7 @@ class Reader:
         rows: Rows,
         mode: str = "auto",
         max_new_tokens: int = 128,
-        progress: Progress = lambda description, share: None,
+        progress: Progress = silent,
     ) -> list[str]:
         """An answer to each input of a table or a list, from what was taught. What was only read plays no part.
 
@@ -200,7 +198,7 @@ class Reader:
             pupil = Pupil(self.model, self.tokenizer, progress)
             return pupil.predict(self.taught, read_rows(rows, answers=False), mode, max_new_tokens)
 
-    def study(self, documents: Notes, progress: Progress = lambda description, share: None, **options: Any) -> Studied:
+    def study(self, documents: Notes, progress: Progress = silent, **options: Any) -> Studied:
         """Put files, folders or (title, text) pairs into the levels. `options` are the fields of `Studying`.
 
         Ctrl-C keeps what was learned so far, and a failure leaves the memory as it was.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 
 RULES = ("hebbian", "delta")
 _BLOCK_NUMBERS = 1 << 23
@@ -22,8 +22,7 @@ def embed(
     inputs, labels = np.asarray(inputs, np.float64), np.asarray(labels, np.float64)
     if inputs.ndim != 3 or labels.shape != (len(inputs), inputs.shape[1] - 1) or not labels.shape[1]:
         raise InputError(f"inputs [N,L+1,D] and labels [N,L] cannot be {list(inputs.shape)} and {list(labels.shape)}")
-    if rule not in RULES:
-        raise InputError(f"unknown rule {rule!r}; choose from {', '.join(RULES)}")
+    check_choice("rule", rule, RULES)
     if rule == "delta":
         memory = _delta_memory(inputs[:, :-1], labels, rate)
     else:

@@ -1,7 +1,6 @@
 """Running a figure's sweep, resumably, and saving its plot and its numbers."""
 
 import hashlib
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,13 +11,14 @@ import numpy as np
 
 from nestling.data.tables import write_table
 from nestling.errors import InputError
-from nestling.files import write_json
+from nestling.progress import Progress, silent
+from nestling.records import read_record, write_record
 from nestling.report.plots import plot_lines
 from nestling.theory.catalogue import ON_TEXT, Panel, panels, text_panel, usual_size
 from nestling.theory.mixing.pools import Pools, standardised
 from nestling.theory.mixing.sources import read_sources
 from nestling.theory.sampling import World
-from nestling.theory.simulation import CONTROLS, Errors, MakeData, Progress, check_sweep, run_once, standard_error
+from nestling.theory.simulation import CONTROLS, Errors, MakeData, check_sweep, run_once, standard_error
 
 _LOG_SPAN = 8  # An axis is logarithmic if its values span more than this factor.
 _PEAK_SHOWN = 10  # times the median error. A ridgeless peak would flatten all else.
@@ -55,7 +55,7 @@ def draw_figures(
     runs: int | None = None,
     seed: int = 0,
     changes: Mapping[str, Any] | None = None,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
 ) -> dict[str, list[Point]]:
     """Save the figures whose names start with any of `names`, or "all", in `out`. `changes` are to their settings.
 
@@ -90,19 +90,19 @@ def measure(
     seed: int = 0,
     saved: Path | None = None,
     make_data: MakeData = World,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
 ) -> list[Point]:
     """The panel's points. Each finished run is kept in the folder `saved`, under the settings' and data's repr."""
     check_sweep(settings := panel.settings(), runs, panel.models)
     name = hashlib.sha256(repr((settings, sorted(panel.models), seed, make_data)).encode()).hexdigest()[:16]
     file = saved and saved / f"{name}.json"
-    done = json.loads(file.read_bytes()) if file and file.exists() else []
+    done = read_record(file)["runs"] if file and file.exists() else []
     while len(done) < runs:
         progress(f"{panel.title}, run {len(done) + 1} of {runs}", len(done) / runs)
         done.append(run_once(settings, panel.models, seed, len(done), make_data))
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_json(file, done)
+            write_record(file, {"runs": done})
     return list(_points(panel, [Errors.of(one) for one in zip(*done[:runs], strict=True)]))
 
 

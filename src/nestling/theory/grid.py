@@ -7,9 +7,10 @@ from time import perf_counter
 import numpy as np
 
 from nestling.errors import InputError
+from nestling.progress import Progress, silent
 from nestling.theory.equivalent import equivalent_errors
 from nestling.theory.setting import Setting, check_count
-from nestling.theory.simulation import MOST_RUNS, Progress, check_sweep, sweep
+from nestling.theory.simulation import MOST_RUNS, check_sweep, sweep
 
 MOST_CELLS = 2500
 _PEAK_REACH, _PEAK_HEIGHT = 2, 1.5
@@ -48,7 +49,7 @@ def width_penalty_grid(
     runs: int = 1,
     check: str | None = None,
     seed: int = 0,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
 ) -> Grid:
     """By the deterministic equivalent where it holds, or else by a simulation whose cells share their work.
 

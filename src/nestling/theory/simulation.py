@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nestling.errors import InputError
+from nestling.errors import check_choice
+from nestling.progress import Progress, silent
 from nestling.theory.embedding import split
 from nestling.theory.features import FirstLayer, Gradient, Head
 from nestling.theory.ridge import attend, attention_weights, plain_ridge, ridge_weights
@@ -21,7 +22,6 @@ MODELS = (*CONTROLS, "ridge", *LINEAR, *HEADS)
 """The controls predict zero or the mean label, and "ridge" sees the query alone."""
 MOST_RUNS = 10_000
 
-Progress = Callable[[str, float], None]
 Run = dict[str, list[float]]
 """Each model's error on each source."""
 
@@ -75,7 +75,7 @@ def sweep(
     *,
     models: Collection[str] = MODELS,
     seed: int = 0,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
 ) -> list[Errors]:
     """The errors of each setting. Runs of the same number share their random numbers, so differences are paired."""
     check_sweep(settings, runs, models)
@@ -88,8 +88,8 @@ def sweep(
 
 def check_sweep(settings: Sequence[Setting], runs: int, models: Collection[str] = MODELS) -> None:
     check_count("runs", runs, 1, MOST_RUNS)
-    for model in set(models) - set(MODELS):
-        raise InputError(f"unknown model {model!r}; choose from {', '.join(MODELS)}")
+    for model in models:
+        check_choice("model", model, MODELS)
     for setting in settings:
         check_setting_fits(setting)
 

@@ -1,6 +1,5 @@
 """The outer loop, and training a language model with it."""
 
-from nestling.training import processes
 from nestling.training.graft_settings import GraftSettings
 from nestling.training.grafting import GraftResult, train_graft
 from nestling.training.loop import Diverged, Job, Loop
@@ -19,7 +18,6 @@ __all__ = [
     "Run",
     "Settings",
     "TrainResult",
-    "processes",
     "sweep",
     "train",
     "train_graft",

@@ -3,7 +3,6 @@
 With several processes, each first writes its own part beside that file, whose header then names the parts.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,9 +16,10 @@ from torch.optim import Optimizer
 
 from nestling.errors import InputError
 from nestling.files import atomic_write, remove_leftovers
+from nestling.records import Damaged, seal, unseal
 from nestling.training import processes
 
-VERSION = 1
+_HEADER = "nestling_checkpoint"
 
 
 def save_checkpoint(
@@ -43,7 +43,7 @@ def save_checkpoint(
             _write(path.with_name(parts[processes.rank()]), own, {})
     with processes.together():
         if processes.rank() == 0:
-            _write(path, common, {"nestling_checkpoint": json.dumps({"version": VERSION, "parts": parts, **header})})
+            _write(path, common, {"parts": parts, **header})
             for old in path.parent.glob(f"{path.stem}.*.*{path.suffix}"):
                 if old.name not in parts:
                     old.unlink()
@@ -100,33 +100,39 @@ class _Stored(Mapping[str, Tensor]):
         return sum(1 for _ in self)
 
 
-def _write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+def _write(path: Path, tensors: Mapping[str, Tensor], header: dict[str, Any]) -> None:
     # Copies, because safetensors refuses views and tensors that share storage.
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    shapes = {name: tensor.shape for name, tensor in copies.items()}
     remove_leftovers(path)
     try:
         with atomic_write(path) as temporary:
-            save_file(copies, temporary, metadata or None)
+            save_file(copies, temporary, {_HEADER: seal(header | {"shapes": shapes})})
     except SafetensorError as error:  # which is how it reports a full disk
         raise OSError(f"cannot write {path}: {error}") from error
 
 
 def _open(path: Path, stack: ExitStack) -> tuple[_Stored, dict[str, Any]]:
     try:
-        files = [stack.enter_context(safe_open(path, "pt"))]
-        header = json.loads(files[0].metadata()["nestling_checkpoint"])
-        if header["version"] != VERSION:
-            raise InputError(f"{path} has checkpoint version {header['version']}; this Nestling reads {VERSION}")
-        files += [stack.enter_context(safe_open(path.with_name(part), "pt")) for part in header.get("parts", ())]
+        first, header = _open_part(path, stack)
+        files = [first, *(_open_part(path.with_name(part), stack)[0] for part in header["parts"])]
     except FileNotFoundError as error:
         raise InputError(f"{path} lacks a part ({error}); all machines must share its folder") from None
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError):
+    except (SafetensorError, Damaged, KeyError):
         raise InputError(f"{path} is damaged or is no checkpoint; remove it to train from the first step") from None
     homes: dict[str, list[Any]] = {}
     for file in files:
         for name in file.keys():  # noqa: SIM118 (not iterable)
             homes.setdefault(name, []).append(file)
     return _Stored(homes), header
+
+
+def _open_part(path: Path, stack: ExitStack) -> tuple[Any, dict[str, Any]]:
+    file = stack.enter_context(safe_open(path, "pt"))
+    header = unseal((file.metadata() or {})[_HEADER], path)
+    if header.pop("shapes") != {name: file.get_slice(name).get_shape() for name in file.keys()}:  # noqa: SIM118
+        raise Damaged
+    return file, header
 
 
 def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:

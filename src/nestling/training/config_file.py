@@ -7,17 +7,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
+from nestling.data.settings import read_settings
 from nestling.errors import InputError
 
 
 def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's tables. A key at the top may be spelled as its flag is."""
-    try:
-        return plain_keys(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+    return plain_keys(read_settings(Path(path), tomllib.loads, "TOML"))
 
 
 def plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,12 +16,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from nestling.data import find_files
 from nestling.data.corpus import Text, survey
 from nestling.errors import InputError
-from nestling.files import atomic_write, remove_leftovers, write_json
+from nestling.files import atomic_write, remove_leftovers
+from nestling.records import read_record, write_record
 from nestling.training.config_file import merged
 from nestling.training.journal import TRACKER_FOLDER
 from nestling.training.settings import LoopSettings, flag
-
-VERSION = 1
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _Settings = TypeVar("_Settings", bound=LoopSettings)
@@ -134,18 +133,16 @@ class RunFolder:
 
     def read_record(self, kind: type[_Settings]) -> Record[_Settings]:
         """Parse run.json."""
+        saved = read_record(self.record)
         try:
-            saved = json.loads(self.record.read_bytes())
-            if (version := saved.pop("version")) == VERSION:
-                sources = {name: Source(**saved[name]) for name in ("train", "valid")}
-                return Record(**saved | sources | {"settings": kind(**saved["settings"])})
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{self.record} is damaged, or is not the record of a Nestling run of this kind") from None
-        raise InputError(f"{self.record} has version {version}; this Nestling reads {VERSION}")
+            sources = {name: Source(**saved[name]) for name in ("train", "valid")}
+            return Record(**saved | sources | {"settings": kind(**saved["settings"])})
+        except (KeyError, TypeError):
+            raise InputError(f"{self.record} is the record of another kind of run") from None
 
     def write_record(self, record: Record[Any]) -> None:
         """Replace run.json."""
-        write_json(self.record, {"version": VERSION, **asdict(record)})
+        write_record(self.record, asdict(record))
 
     def survey(self, paths: list[str], default: list[Path]) -> tuple[Text, Source]:
         """The text at `paths`, or in the `default` files, apart from this folder's own."""

@@ -18,12 +18,13 @@ from nestling.data.corpus import Text
 from nestling.data.excerpts import spread
 from nestling.errors import InputError
 from nestling.models import GraftForCausalLM, load, load_model_tokenizer
+from nestling.progress import Progress, silent
 from nestling.training import processes
 from nestling.training.folder import Paths, Record, RunFolder, Source, listed
 from nestling.training.graft_settings import GraftSettings
 from nestling.training.hardware import choose_device
 from nestling.training.lessons import Lessons, prepare_lessons
-from nestling.training.loop import Diverged, Loop, Progress
+from nestling.training.loop import Diverged, Loop
 from nestling.training.recall import RecallJob
 from nestling.training.settings import check_options
 
@@ -52,7 +53,7 @@ def train_graft(
     *,
     out: str | os.PathLike[str],
     resume: bool = False,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **options: Any,
 ) -> GraftResult:
     """Graft the pretrained model `base`, train the graft's memory on `files`, and save it in `out`.

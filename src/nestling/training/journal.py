@@ -56,7 +56,7 @@ def read_log(path: Path) -> list[dict[str, Any]]:
         records = [json.loads(line) for line in path.read_bytes().splitlines()]
         if all({"tokens", "seconds", "loss"} <= record.keys() for record in records):
             return records
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, RecursionError):
         pass
     raise InputError(f"{path} is damaged, or is not the log of a Nestling run")
 

@@ -13,10 +13,11 @@ from nestling.data.corpus import Corpus
 from nestling.data.rows import UNSCORED, Batch, Rows
 from nestling.data.streams import StreamRows
 from nestling.models import NestlingCache, NestlingForCausalLM
+from nestling.progress import Progress
 from nestling.training import processes
 from nestling.training.checkpoint import section
 from nestling.training.hardware import choose_device
-from nestling.training.loop import Loop, Position, Progress
+from nestling.training.loop import Loop, Position
 from nestling.training.settings import Settings
 from nestling.training.sizing import model_config, pass_layout
 

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nestling.errors import InputError
+from nestling.progress import Progress
 from nestling.training import processes
 from nestling.training.checkpoint import load_checkpoint, save_checkpoint
 from nestling.training.hardware import uses_bfloat16, uses_fsdp
@@ -24,7 +25,6 @@ from nestling.training.journal import open_journal
 from nestling.training.optimizers import create_optimizers
 from nestling.training.settings import LoopSettings
 
-Progress = Callable[[str, float], None]
 """Told what is going on, and the share of it that is done."""
 
 

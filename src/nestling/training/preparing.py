@@ -6,8 +6,8 @@ from dataclasses import replace
 from nestling.data import builtin_files, load_tokenizer, streams
 from nestling.data.corpus import Corpus, Text, fit_tokenizer, hold_out, sample_sizes
 from nestling.errors import InputError
+from nestling.progress import Progress
 from nestling.training.folder import Record, RunFolder, Source
-from nestling.training.loop import Progress
 from nestling.training.settings import Settings
 
 _MIN_CHARACTERS = 1000

@@ -12,6 +12,7 @@ from nestling.data import load_tokenizer
 from nestling.data.corpus import Corpus
 from nestling.errors import InputError
 from nestling.models import NestlingForCausalLM
+from nestling.progress import Progress, silent
 from nestling.report import plot_lines
 from nestling.training import processes
 from nestling.training.config_file import merged, read_config_file
@@ -20,7 +21,7 @@ from nestling.training.folder import Paths, Record, RunFolder, Source, listed
 from nestling.training.hardware import choose_device
 from nestling.training.journal import read_log
 from nestling.training.language import fit_language_model, new_model
-from nestling.training.loop import Diverged, Progress
+from nestling.training.loop import Diverged
 from nestling.training.preparing import prepare
 from nestling.training.settings import Settings, check_options
 from nestling.training.sizing import check_fits, model_config
@@ -47,7 +48,7 @@ def train(
     valid: Paths = (),
     resume: bool = False,
     config_file: str | os.PathLike[str] | None = None,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **options: Any,
 ) -> TrainResult:
     """Train a tokenizer and a model on `files` (by default, Python's own source), and save both in `out`.
@@ -58,7 +59,7 @@ def train(
     """
     options = _chosen_options(config_file, options)
     folder, is_first = RunFolder(Path(out)), processes.rank() == 0
-    progress = progress if is_first else lambda description, share: None
+    progress = progress if is_first else silent
     processes.connect(choose_device(options.get("device", "auto")))
     with ExitStack() as stack:
         with processes.together():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -17,11 +18,11 @@ from filelock import FileLock
 
 from nestling import __version__, ops
 from nestling.errors import InputError
-from nestling.files import atomic_write
+from nestling.progress import Progress, silent
+from nestling.records import Damaged, read_record, write_record
 from nestling.training import processes
-from nestling.training.loop import Progress
 
-VERSION = 1
+logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 Work = Callable[[dict[str, Any], Path, Progress], Result]
@@ -37,17 +38,20 @@ class Run:
 
     def path(self, folder: Path) -> Path:
         """The run's own folder. Its result is the .json file beside it."""
-        digest = hashlib.sha256(json.dumps([__version__, self.settings], sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()
         return folder / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.name)[:80]}-{digest[:12]}"
 
     def saved(self, folder: Path) -> Result | None:
         """The result, if `folder` holds one that was made under these very settings."""
+        return self.record(folder).get("result")
+
+    def record(self, folder: Path) -> dict[str, Any]:
+        """The result's whole file, or nothing if that is missing or damaged."""
         try:
-            found = json.loads(self.path(folder).with_suffix(".json").read_bytes())
-            same = found["version"] == VERSION and found["settings"] == json.loads(json.dumps(self.settings))
-            return found["result"] if same else None
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return None
+            found = read_record(self.path(folder).with_suffix(".json"))
+        except (FileNotFoundError, Damaged):
+            return {}
+        return found if found.get("settings") == json.loads(json.dumps(self.settings)) else {}
 
 
 def sweep(
@@ -55,7 +59,7 @@ def sweep(
     runs: Sequence[Run],
     folder: Path,
     workers: int = 1,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
 ) -> list[Result]:
     """The result of each run, doing those that `folder` lacks. Workers share out this process's threads."""
     processes.require_one("a sweep")
@@ -65,7 +69,10 @@ def sweep(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
-    missing = list({run.path(folder): run for run in runs if run.saved(folder) is None}.values())
+    releases = [run.record(folder).get("release") for run in runs]
+    if others := set(releases) - {None, __version__}:
+        logger.warning("%s holds runs of Nestling %s, which are used as they are", folder, ", ".join(sorted(others)))
+    missing = list({run.path(folder): run for run, made in zip(runs, releases, strict=True) if not made}.values())
     if workers > 1 and len(missing) > 1:
         _in_parallel(work, missing, folder, min(workers, len(missing)), progress)
     else:
@@ -110,13 +117,12 @@ def _start_worker(threads: int) -> None:
     disable_progress_bar()
 
 
-def _do(work: Work, run: Run, folder: Path, progress: Progress = lambda description, share: None) -> None:
+def _do(work: Work, run: Run, folder: Path, progress: Progress = silent) -> None:
     path = run.path(folder)
     lock = path.with_name(f".{path.name}.lock")
     with FileLock(lock):  # Another sweep may be at the same run.
         if run.saved(folder) is None:
             result = work(run.settings, path, progress)
-            saved = {"version": VERSION, "name": run.name, "settings": run.settings, "result": result}
-            with atomic_write(path.with_suffix(".json")) as temporary:
-                temporary.write_text(json.dumps(saved) + "\n")
+            saved = {"release": __version__, "name": run.name, "settings": run.settings, "result": result}
+            write_record(path.with_suffix(".json"), saved, indent=None)
     lock.unlink(missing_ok=True)

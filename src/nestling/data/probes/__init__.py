@@ -5,7 +5,7 @@ from typing import Any
 
 from nestling.data.probes import formal, mad, recall
 from nestling.data.probes.base import Examples, Probe
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 
 TASKS: dict[str, type[Probe]] = {
     "mqar": recall.MQAR,
@@ -33,8 +33,7 @@ __all__ = ["TASKS", "Examples", "Probe", "create_task"]
 
 def create_task(name: str, **settings: Any) -> Probe:
     """A task. A setting that is None takes its default, and one that the task lacks is refused."""
-    if name not in TASKS:
-        raise InputError(f"unknown task {name!r}; choose from {', '.join(TASKS)}")
+    check_choice("task", name, TASKS)
     given = {key: value for key, value in settings.items() if value is not None}
     known = [one.name for one in fields(TASKS[name])]
     for key in sorted(given.keys() - set(known)):

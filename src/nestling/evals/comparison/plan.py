@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 from nestling.training.config_file import check_keys, check_types, merged, plain_keys
 from nestling.training.settings import Settings, check_options
 from nestling.training.sizing import count_parameters, model_config
@@ -55,8 +55,7 @@ class Plan:
             raise InputError(f"{key} is the same for all designs, so it belongs in [train]")
         if "against" in design and design["against"] not in [other for other in self.designs if other != name]:
             raise InputError(f"against must name another design, not {design['against']!r}")
-        if design.get("claim", CLAIMS[0]) not in CLAIMS:
-            raise InputError(f"claim must be one of {', '.join(CLAIMS)}, not {design['claim']!r}")
+        check_choice("claim", design.get("claim", CLAIMS[0]), CLAIMS)
         settings, rates = self.settings(name), self.rates_of(name)
         model_config(settings, settings.vocab_size)
         if not isinstance(rates, list | tuple) or not rates:

@@ -20,11 +20,12 @@ from nestling.evals.comparison.page import write_comparison
 from nestling.evals.comparison.plan import Plan
 from nestling.evals.comparison.summary import Comparison, Entry, summarise
 from nestling.models import fingerprint, load
+from nestling.progress import Progress, silent
 from nestling.training.config_file import merged, read_config_file
 from nestling.training.folder import Paths, listed
 from nestling.training.journal import read_log
 from nestling.training.language import fit_language_model, new_model
-from nestling.training.loop import Diverged, Progress
+from nestling.training.loop import Diverged
 from nestling.training.settings import Settings
 from nestling.training.sizing import check_fits, model_config
 from nestling.training.sweep import Result, Run, sweep
@@ -41,7 +42,7 @@ def compare(
     models: Paths = (),
     config_file: str | os.PathLike[str] | None = None,
     workers: int = 1,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **options: Any,
 ) -> Comparison:
     """Train designs on `files`, choose their rates on `valid`, and score them and the folders `models` on `test`.

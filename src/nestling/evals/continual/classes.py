@@ -16,7 +16,8 @@ from nestling.errors import InputError, check_count
 from nestling.evals.continual.datasets import Dataset, open_dataset
 from nestling.evals.continual.learners import Workbench
 from nestling.evals.continual.methods import CLASS_METHODS, chosen_methods, open_bench
-from nestling.reader.learning.teaching import Progress, Teaching
+from nestling.progress import Progress, silent
+from nestling.reader.learning.teaching import Teaching
 from nestling.training.sweep import Result, Run, sweep
 
 
@@ -63,7 +64,7 @@ def class_incremental(
     tune_tasks: int = 3,
     matrix_rows: int = 2,
     device: str = "auto",
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **teaching: Any,
 ) -> ClassResults:
     """Run what `out` lacks. docs/learning.md describes the protocol; `teaching` holds fields of `Teaching`."""

@@ -15,12 +15,13 @@ from nestling.data import encode
 from nestling.data.answers import Row
 from nestling.evals.continual.prefix import PrefixBranches
 from nestling.models import GraftForCausalLM
+from nestling.progress import Progress, silent
 from nestling.reader.learning.decoding import Decoder, Trie
 from nestling.reader.learning.examples import KeptBranches, Passes
 from nestling.reader.learning.pupil import Pupil
 from nestling.reader.learning.readout import LabelReadout, name_words
 from nestling.reader.learning.taught import Taught
-from nestling.reader.learning.teaching import Progress, Teaching
+from nestling.reader.learning.teaching import Teaching
 
 CONTEXT_TOKENS = 4096
 
@@ -31,7 +32,7 @@ class Workbench:
     def __init__(self, model: GraftForCausalLM, tokenizer: PreTrainedTokenizerBase, teaching: Teaching) -> None:
         self.model, self.tokenizer, self.teaching = model, tokenizer, teaching
         self.passes, self._features = Passes(teaching.layers(model)[0]), dict[str, Tensor]()
-        self.progress: Progress = lambda description, share: None
+        self.progress: Progress = silent
 
     def pupil(self, model: GraftForCausalLM | None = None) -> Pupil:
         return Pupil(model or self.model, self.tokenizer, self.progress)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 from nestling.evals.continual.adapters import Joint, Lora
 from nestling.evals.continual.learners import Gaussian, InCA, InContext, Learner, Levels, Readout, Workbench
 from nestling.models import GraftForCausalLM, fingerprint, load, load_model_tokenizer, place
@@ -58,8 +58,7 @@ TRANSLATION_METHODS = {
 
 def chosen_methods(names: Sequence[str], known: Mapping[str, Method]) -> dict[str, Method]:
     for name in names:
-        if name not in known:
-            raise InputError(f"unknown method {name!r}; choose from {', '.join(known)}")
+        check_choice("method", name, known)
     return {name: known[name] for name in names}
 
 

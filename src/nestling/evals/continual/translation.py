@@ -19,7 +19,8 @@ from nestling.data.answers import Row, read_rows
 from nestling.errors import InputError, check_count, needs_extra
 from nestling.evals.continual.learners import Learner, Workbench
 from nestling.evals.continual.methods import TRANSLATION_METHODS, chosen_methods, open_bench
-from nestling.reader.learning.teaching import Progress, Teaching
+from nestling.progress import Progress, silent
+from nestling.reader.learning.teaching import Teaching
 from nestling.training.sweep import Result, Run, sweep
 
 USUAL_METHODS = ("learn", "levels1", "in_context")
@@ -75,7 +76,7 @@ def continual_translation(
     methods: Sequence[str] | None = None,
     test_rows: int = 100,
     device: str = "auto",
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **teaching: Any,
 ) -> TranslationResults:
     """`data` holds train.csv, valid.csv and test.csv, with a column for each language. Runs what `out` lacks."""

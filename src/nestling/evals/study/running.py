@@ -18,7 +18,8 @@ from nestling.evals.study.marking import is_right, overlap, read_exam
 from nestling.evals.study.methods import BASELINES, Sat
 from nestling.evals.study.results import MethodResult, StudyResults
 from nestling.evals.study.sittings import Sitting
-from nestling.reader.learning.teaching import Progress, Teaching
+from nestling.progress import Progress, silent
+from nestling.reader.learning.teaching import Teaching
 from nestling.reader.studying.student import Studying
 from nestling.training.sweep import Result, Run, Work, sweep
 
@@ -40,7 +41,7 @@ def study_exam(
     prose: str | os.PathLike[str] | None = None,
     then_read: str | os.PathLike[str] | None = None,
     device: str = "auto",
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **studying: Any,
 ) -> StudyResults:
     """On `file`, or on `draws` sets of invented `documents`. Baselines are tuned on `tune`, or on other kinds.

@@ -18,8 +18,8 @@ from nestling.data.facts import Exam, Question
 from nestling.evals.study.marking import is_right
 from nestling.evals.study.methods import Sat
 from nestling.models.stack import Stack
+from nestling.progress import Progress
 from nestling.reader import Reader, Reading
-from nestling.reader.learning.teaching import Progress
 from nestling.reader.studying.asking import Answer, Questioner
 
 READ_TOKENS = 16_384

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nestling.errors import InputError
+from nestling.errors import check_choice
 from nestling.federated.direct import open_sites, run_directly
 from nestling.federated.learner import Passes
 from nestling.federated.plan import METHODS
@@ -49,8 +49,7 @@ class Trained(NamedTuple):
 
 def check_arms(names: list[str]) -> None:
     for name in names:
-        if name not in (START, *ARMS):
-            raise InputError(f"unknown arm {name!r}; choose from {START}, {', '.join(ARMS)}")
+        check_choice("arm", name, (START, *ARMS))
 
 
 def train_arm(

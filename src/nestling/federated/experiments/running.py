@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nestling.errors import InputError
+from nestling.errors import InputError, check_choice
 from nestling.federated.experiments import material
 from nestling.federated.experiments.arms import START, Trained, check_arms, train_arm
 from nestling.federated.experiments.findings import Marks, Results
@@ -21,9 +21,10 @@ from nestling.files import atomic_write, write_json
 from nestling.models import GraftForCausalLM, fingerprint, load_model_tokenizer
 from nestling.models.graft.controls import bare_backbone, without_writes
 from nestling.ops import choose_device
+from nestling.progress import Progress, silent
+from nestling.records import read_record, write_record
 from nestling.training.config_file import check_keys, check_types
 from nestling.training.folder import Paths, RunFolder, listed
-from nestling.training.loop import Progress
 
 NO_WRITES = "fednl, writes off"
 
@@ -84,12 +85,11 @@ def run_experiment(
     sizes: Mapping[str, Any] | None = None,
     graft: Mapping[str, Any] | None = None,
     device: str = "auto",
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **settings: Any,
 ) -> Results:
     """Compare `arms` that all start from `model`. `sizes` change those of `Sizes`, and `settings` the `Plan`."""
-    if name not in EXPERIMENTS:
-        raise InputError(f"unknown experiment {name!r}; choose from {', '.join(EXPERIMENTS)}")
+    check_choice("experiment", name, EXPERIMENTS)
     experiment, path, graft = EXPERIMENTS[name], Path(out), dict(graft or {})
     check_arms(arms := list(arms or experiment.arms))
     plan = experiment.plan | {key: value for key, value in settings.items() if value is not None}
@@ -170,7 +170,7 @@ def _mark_group(
     """A site's own graft takes its own tests, unless the site trained alone: then it takes everyone's."""
     files = {key: folder / f"{_digest(key)}.json" for key in models}
     done: dict[Any, list[Any]] = {
-        key: json.loads(file.read_bytes()) if file.exists() else [] for key, file in files.items()
+        key: read_record(file)["marks"] if file.exists() else [] for key, file in files.items()
     }
     for number, item in enumerate(items):
         open_ = [key for key in models if len(done[key]) == number]
@@ -185,6 +185,6 @@ def _mark_group(
             values = [option == item.right for option in chosen]
         for key in open_:
             done[key].append(values[wanted.index(key)] if key in wanted else None)
-            write_json(files[key], done[key])
+            write_record(files[key], {"marks": done[key]})
         progress(f"scoring {', '.join(dict.fromkeys(arm for arm, _ in models))}", (number + 1) / len(items))
     return [Marks(arm, owner, done[arm, owner]) for arm, owner in models]

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from nestling.data.hub import cached_model, is_cached
+from nestling.data.settings import read_settings
 from nestling.errors import InputError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -20,14 +21,7 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 def read_config(source: str | Path, revision: str | None = None) -> dict[str, Any]:
     """The config.json of a folder or a hub name."""
-    path = _config_path(source, revision)
-    try:
-        settings = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from error
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold one JSON object")
-    return settings
+    return read_settings(_config_path(source, revision), json.loads, "JSON")
 
 
 def hub_commit(source: str | Path, revision: str | None) -> str | None:

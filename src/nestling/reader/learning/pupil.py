@@ -11,14 +11,15 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from nestling.data.answers import Row, are_labels, report_near_twins
-from nestling.errors import InputError, check_count
+from nestling.errors import InputError, check_choice, check_count
 from nestling.models import StreamingModel
 from nestling.models.stack import Stack
+from nestling.progress import Progress
 from nestling.reader.learning.decoding import Decoder, Trie
 from nestling.reader.learning.examples import Passes, Speller
 from nestling.reader.learning.readout import LabelReadout, name_words, pooled_features
 from nestling.reader.learning.taught import Taught
-from nestling.reader.learning.teaching import RATES, Progress, Teaching, teach
+from nestling.reader.learning.teaching import RATES, Teaching, teach
 
 READOUT = "readout"
 METHODS = ("auto", READOUT, *RATES)
@@ -75,8 +76,7 @@ class Pupil:
         return taught, Learned(len(rows), method, count, count - before, loss, taught.nbytes)
 
     def predict(self, taught: Taught, rows: Sequence[Row], mode: str = "auto", max_new_tokens: int = 128) -> list[str]:
-        if mode not in MODES:
-            raise InputError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
+        check_choice("mode", mode, MODES)
         check_count("max_new_tokens", max_new_tokens)
         if mode == "auto":
             mode = "labels" if taught.labels and not taught.is_free else "free"
@@ -145,8 +145,7 @@ class Pupil:
 
 def _method(taught: Taught, rows: Sequence[Row], method: str) -> str:
     """By default labels go where the earlier ones went, or to the read-out, and longer answers to the levels."""
-    if method not in METHODS:
-        raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+    check_choice("method", method, METHODS)
     if method != "auto":
         return method
     if not are_labels(rows):

@@ -18,6 +18,7 @@ from nestling.models.level_config import MATRICES
 from nestling.models.levels import LevelState, Pairs, Place, Site, Tap, widen
 from nestling.models.stack import Stack, dithered
 from nestling.ops.backends import no_autocast
+from nestling.progress import Progress
 from nestling.reader.learning.examples import (
     Batch,
     Example,
@@ -29,7 +30,6 @@ from nestling.reader.learning.examples import (
 )
 from nestling.reader.learning.taught import Taught
 
-Progress = Callable[[str, float], None]
 RowLosses = Callable[[Tensor], Tensor]
 """The loss [B] of each row, given the head's inputs [S,D] at the scored tokens."""
 RATES = {"least_squares": 1.0, "gradient": 3e-4}

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from nestling import ops
 from nestling.data import encode, start_token_id
 from nestling.models.stack import Stack
+from nestling.progress import Progress
 from nestling.reader.learning.examples import Example, Passes, by_length, scored_hidden
-from nestling.reader.learning.teaching import Progress
 
 LENGTH = 40
 _MEASURED = 96  # rows

@@ -19,9 +19,10 @@ from nestling.data.notes import Note
 from nestling.errors import InputError, check_count
 from nestling.models import StreamingModel
 from nestling.models.stack import Stack
+from nestling.progress import Progress
 from nestling.reader.learning.examples import BATCH_TOKENS, Batch, Example, Passes, answer_losses, by_length
 from nestling.reader.learning.taught import Bookmark, Taught
-from nestling.reader.learning.teaching import Progress, Teacher, Teaching
+from nestling.reader.learning.teaching import Teacher, Teaching
 from nestling.reader.studying.anchor import Anchor
 from nestling.reader.studying.asking import Questioner
 from nestling.reader.studying.practice import question

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nestling.errors import InputError
+from nestling.progress import Progress, silent
 from nestling.stats import Interval
 from nestling.theory.mixing.pools import longest_context, standardised
 from nestling.theory.mixing.sources import MOST_SOURCES, Labelled
@@ -16,7 +17,7 @@ from nestling.theory.mixing.structure import Structure, describe
 from nestling.theory.mixing.trials import Estimate, Trials, estimate, tuned
 from nestling.theory.sampling import TEST
 from nestling.theory.setting import MAX_DIM, Setting, Source, check_count
-from nestling.theory.simulation import CONTROLS, Progress, check_sweep
+from nestling.theory.simulation import CONTROLS, check_sweep
 
 NEGLIGIBLE = 0.02  # a share of the error
 MOST_SURROGATE_GAP, MOST_TRACE_RATIO, MOST_TRACE_SPREAD = 0.1, 100, 3
@@ -71,7 +72,7 @@ def advise(
     splits: int = 8,
     try_sizes: bool = True,
     seed: int = 0,
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
     **changes: Any,
 ) -> Advice:
     """Fit the model at each mix, and test it on held-out rows of every source, weighted by `target` or equally.

@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from nestling import ops
 from nestling.errors import InputError
-from nestling.theory.simulation import Progress
+from nestling.progress import Progress
 
 _LONGEST_TOKENS, _LONGEST_CHARACTERS = 128, 4096
 _BATCH = 32

@@ -13,7 +13,7 @@ import numpy as np
 from nestling.data.tables import has_decimal_commas, read_table
 from nestling.data.text import find_files
 from nestling.errors import InputError
-from nestling.theory.simulation import Progress
+from nestling.progress import Progress, silent
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 LABELS = ("label", "y", "target", "answer", "stars", "rating")
@@ -67,7 +67,7 @@ def read_sources(
     encoder: str = ENCODER,
     max_rows: int | None = None,
     device: str = "auto",
-    progress: Progress = lambda description, share: None,
+    progress: Progress = silent,
 ) -> list[Labelled]:
     """One source for each CSV, TSV or JSON lines file.
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nestling.progress import Progress
 from nestling.stats import resampled_interval
 from nestling.theory.mixing.pools import TEST_TO_TRAIN, Pools
 from nestling.theory.mixing.sources import Labelled
 from nestling.theory.setting import Setting
-from nestling.theory.simulation import MODELS, Progress, run_once
+from nestling.theory.simulation import MODELS, run_once
 
 REPEATS = 2  # runs on each split, which tell the noise of the draws from that of the rows
 ALPHAS = (0.01, 0.04, 0.16, 0.64, 2.56, 10.24, 40.96)  # n lambda. The paper's is 0.16.

@@ -1,0 +1,1 @@
+from nestling.models import GraftConfig, GraftForCausalLM  # noqa: F401

@@ -1,0 +1,1 @@
+from nestling.models import NestlingConfig, NestlingForCausalLM  # noqa: F401
