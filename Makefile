@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo reference test test-builds test-install test-kernels test-network install
+.PHONY: demo reference test test-browser test-builds test-install test-kernels test-network test-oldest install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -19,13 +19,23 @@ reference: $(INSTALLED)
 	$(BIN)/python -m tools.reference
 	$(BIN)/python -m tests.released.test_interface
 
-# The kernels under sanitizers, on NEON and on emulated AVX-512. See docs/layout.md for the packages that this needs.
+# The kernels under sanitizers, on NEON and on emulated AVX-512. See docs/contributing.md for the packages that this needs.
 test-builds: $(INSTALLED)
 	$(BIN)/pytest -q tests/ops/test_oracle.py --build sanitized --build neon --build emulated-avx512
 
-# Installing with no compiler, and running on the oldest transformers. Needs a package index.
+# Installing from a wheel, an sdist and git, and with no compiler. Needs a package index.
 test-install: $(INSTALLED)
 	$(BIN)/pytest -q tests/install -m install
+
+# The tests on the oldest Python, torch and transformers that pyproject.toml allows, in an environment of their own.
+test-oldest:
+	python3.11 -m venv build/oldest
+	build/oldest/bin/pip install 'torch==2.9.0' 'transformers==5.0.0' '.[data,eval,federated,test]' pytest-xdist scikit-learn tensorboard
+	OMP_NUM_THREADS=1 build/oldest/bin/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# Every report, with markup in its names and texts. Needs Chromium.
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -q tests/test_browser.py -m browser
 
 # The Triton kernels on every case of the oracle, and compiled at their largest sizes. Needs no GPU.
 test-kernels: $(INSTALLED)

@@ -102,7 +102,9 @@ def commands_page() -> str:
 def _members(kind: type) -> Iterator[tuple[str, Any]]:
     for key, member in vars(kind).items():
         is_code = inspect.isfunction(member) or isinstance(member, property | classmethod | staticmethod)
-        if is_code and not key.startswith("_") and member.__doc__:
+        # torch puts a wrapper of an inherited `step` on an optimiser's class, once one has been made.
+        is_own = getattr(member, "__qualname__", kind.__name__).startswith(kind.__name__)
+        if is_code and is_own and not key.startswith("_") and member.__doc__:
             yield key, getattr(kind, key)
 
 

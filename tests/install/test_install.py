@@ -2,11 +2,10 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import sysconfig
-import tomllib
+import venv
 from pathlib import Path
 
 import pytest
@@ -16,9 +15,9 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.install
 
 
-def run(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+def run(*arguments, python=sys.executable, cwd=ROOT, **environment):
+    command = [python, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -33,13 +32,20 @@ def test_without_a_compiler_it_installs_trains_and_says_so_once(tmp_path):
     assert done.stderr.count("compiler") == 1
 
 
-def test_cached_generation_on_the_oldest_transformers(tmp_path):
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    oldest = re.search(r"transformers>=([\d.]+)", " ".join(dependencies))[1]
-    # It cannot be imported beside the `kernels` package that the newest transformers brings.
-    run("-m", "pip", "install", "--target", tmp_path, f"transformers=={oldest}", "kernels<0.11")
-    version = run("-c", "import transformers; print(transformers.__version__)", PYTHONPATH=str(tmp_path)).stdout
-    assert version.startswith(oldest)
-    tests = ("tests/models/test_generation.py", "tests/models/test_loading.py")
-    # The newer huggingface_hub announces a pytest plugin that the older one, now in front of it, lacks.
-    run("-m", "pytest", "-q", *tests, PYTHONPATH=str(tmp_path), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_in_a_fresh_environment_it_trains_and_reads_on_the_native_back_end(source, tmp_path):
+    if source == "git":
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        run("-m", "build", f"--{source}", "--outdir", tmp_path / "dist")
+        (package,) = (tmp_path / "dist").iterdir()
+    venv.create(tmp_path / "venv", with_pip=True)
+    python = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
+
+    def inside(*arguments):
+        return run("-m", *arguments, python=python, cwd=tmp_path).stdout
+
+    inside("pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", package)
+    assert json.loads(inside("nestling", "train", "--out=model", "--steps=2", "--json"))["backend"] == "native"
+    assert json.loads(inside("nestling", "read", "model", ROOT / "LICENSE", "--memory=m", "--json"))["tokens"] > 1000
+    assert "text" in json.loads(inside("nestling", "generate", "model", "The", "--memory=m", "--json"))

@@ -27,6 +27,7 @@ from nestling.cli.train import train
 from nestling.errors import InputError, RunFailed
 
 _UsageError: Any = typer.BadParameter.__base__  # typer gives it no public name
+typer.core.HAS_RICH = False  # Otherwise typer 0.20, which Flower needs, prints "\[required]" in plain help.
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train, graft, read, generate, chat, learn, predict, study, ask, inspect, check, check_gpu, bench):

@@ -59,7 +59,7 @@ def local(
     seed: Seed = None,
     memory: Memory = None,
     window: Window = None,
-    lora: Lora = None,
+    lora_rank: Lora = None,
     assignments: Settings = None,
     config: ConfigFile = None,
     epsilon: Epsilon = None,
@@ -75,7 +75,7 @@ def local(
     """Run a whole federation on this machine: a SuperLink, and a SuperNode for each client."""
     flags = {"rounds": rounds, "steps": steps, "lr": lr, "method": method, "share": share, "strategy": strategy}
     flags |= {"quorum": quorum, "timeout": timeout, "seed": seed}
-    options = _options(config, assignments, memory, window, lora, flags)
+    options = _options(config, assignments, memory, window, lora_rank, flags)
     from nestling import federated
 
     options |= {"out": out, "privacy": _privacy(epsilon, delta, clip), "alone": alone, "resume": resume}
@@ -93,7 +93,7 @@ def server(
     certificates: Annotated[Path, Option(metavar="DIR", help="The folder from `federate certificate`.")],
     out: Out,
     host: Annotated[str, Option(help="The address to listen at; 0.0.0.0 for all.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535)] = 8470,
+    port: Annotated[int, Option(min=1, max=65535, help="The port that sites connect to.")] = 8470,
     rounds: Rounds = None,
     steps: Steps = None,
     lr: Rate = None,
@@ -106,7 +106,7 @@ def server(
     seed: Seed = None,
     memory: Memory = None,
     window: Window = None,
-    lora: Lora = None,
+    lora_rank: Lora = None,
     assignments: Settings = None,
     config: ConfigFile = None,
     resume: Resume = False,
@@ -115,7 +115,7 @@ def server(
     """Serve a federation of other machines, over TLS. Needs nginx."""
     flags = {"rounds": rounds, "steps": steps, "lr": lr, "method": method, "share": share, "strategy": strategy}
     flags |= {"quorum": quorum, "timeout": timeout, "wait": wait, "seed": seed}
-    options = _options(config, assignments, memory, window, lora, flags)
+    options = _options(config, assignments, memory, window, lora_rank, flags)
     from nestling.federated import serve
 
     federation = serve(model, site, certificates=certificates, out=out, host=host, port=port, resume=resume, **options)
@@ -126,7 +126,7 @@ def server(
 def client(
     model: Annotated[str, Argument(help="This site's copy of the pretrained model, or any graft of it.")],
     files: Annotated[list[Path], Argument(help="Text, or prompt-and-answer rows in JSON lines or CSV.")],
-    server: Annotated[str, Option(metavar="HOST:PORT")],
+    server: Annotated[str, Option(metavar="HOST:PORT", help="The server's address.")],
     certificate: Annotated[Path, Option(metavar="FILE", help="The server's server.pem.")],
     key: Annotated[Path, Option(metavar="FILE", help="This site's private key, from `federate key`.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for this site's graft, and its log of what it sent.")],
@@ -218,7 +218,7 @@ def _options(
     assignments: list[str] | None,
     memory: str | None,
     window: str | None,
-    lora: int | None,
+    lora_rank: int | None,
     flags: dict[str, Any],
 ) -> dict[str, Any]:
     """The plan's settings, and the graft's under "graft"."""
@@ -229,7 +229,7 @@ def _options(
     plan = merged(read_config_file(config) if config else {}, plain_keys(parse_assignments(assignments) or {}))
     if not isinstance(graft := plan.pop("graft", {}), dict):
         raise InputError("graft must be a table of settings, as in --set graft.sinks=1")
-    graft |= graft_settings(window, None, None, None) | ({} if lora is None else {"lora_rank": lora or None})
+    graft |= graft_settings(window, None, None, None) | ({} if lora_rank is None else {"lora_rank": lora_rank or None})
     graft |= {} if memory is None else {"memory": None if memory.lower() == "none" else memory.lower()}
     plan |= {name: value for name, value in flags.items() if value is not None}
     Plan.of(**plan)

@@ -20,7 +20,7 @@ def graft(
     window: Window = None,
     sinks: Sinks = None,
     levels: Levels = None,
-    lora: Annotated[int | None, Option(metavar="RANK", help="Also train LoRA on the attention projections.")] = None,
+    lora_rank: Annotated[int | None, Option(metavar="RANK", help="Also train LoRA on attention's projections.")] = None,
     assignments: Assignments = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     steps: Annotated[int | None, Option(help="Optimiser steps (1,200 by default).")] = None,
@@ -37,7 +37,8 @@ def graft(
 
     The levels need no training. The memory, which recalls what has left the window, is trained on FILES.
     """
-    config = graft_settings(window, sinks, levels, assignments) | ({} if lora is None else {"lora_rank": lora})
+    config = graft_settings(window, sinks, levels, assignments)
+    config |= {} if lora_rank is None else {"lora_rank": lora_rank}
     options: dict[str, Any] = {"steps": steps, "lr": lr, "curriculum": curriculum, "max_gap": max_gap, "seed": seed}
     options |= {"distillation": distillation, "save_every": save_every, "device": device, "config": config or None}
     prepare_process()

@@ -7,7 +7,7 @@ from typing import Any
 from nestling.data.text import open_text
 from nestling.errors import InputError
 
-MOST_CHARACTERS, DEEPEST = 1_000_000, 32
+MOST_CHARACTERS, LONGEST_TOML_LINE, DEEPEST = 200_000, 2000, 32
 
 
 def read_settings(path: Path, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
@@ -16,6 +16,8 @@ def read_settings(path: Path, parse: Callable[[str], Any], language: str) -> dic
         text = file.read(MOST_CHARACTERS + 1)
     if len(text) > MOST_CHARACTERS:
         raise InputError(f"{path} passes the limit of {MOST_CHARACTERS:,} characters for settings")
+    if language == "TOML" and max(map(len, text.split("\n"))) > LONGEST_TOML_LINE:  # Dotted keys take quadratic time.
+        raise InputError(f"{path} has a line past the limit of {LONGEST_TOML_LINE:,} characters")
     try:
         settings = parse(text)
         is_too_deep = _nests_too_deep(settings)

@@ -1,0 +1,156 @@
+"""Times refusals, tenfold inputs and `--help`: `python -m tools.robustness`. Needs Linux, and 1 GB of disk.
+
+Each command runs on a tiny model, in a forked process whose time and added memory are capped.
+"""
+
+import json
+import os
+import re
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import chdir
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+
+import nestling.evals.continual
+import nestling.lab
+import nestling.theory.mixing  # noqa: F401 (Imports are not part of the times.)
+from nestling.cli import main
+from nestling.cli.output import print_table
+
+MOST_BYTES, MOST_SECONDS = 4 << 30, 300
+MODEL, GRAFT = (Path(__file__).parents[1] / "tests/released/v1" / name for name in ("model", "graft"))
+READ, LEARN = f"read {GRAFT} FILE --window 64 --levels none", f"learn {GRAFT} FILE --memory FILE.memory"
+STUDY, SWEEP = f"study {GRAFT} FILE --memory FILE.memory --practice 1", "lab sweep FILE --out lab"
+CONFIGURED = "read FOLDER small.txt"
+
+
+class Cost(NamedTuple):
+    code: int
+    seconds: float
+    megabytes: float
+    message: str
+
+
+def prose(words: int) -> str:
+    random = Random(0)
+    return " ".join(f"{random.choice(('The', 'ship', 'Orm', 'sails', 'to'))} {at % 97}." for at in range(words // 2))
+
+
+def rows(count: int) -> str:
+    return "input,answer\n" + "".join(f"row {at},label {at % 5}\n" for at in range(count))
+
+
+def config(**changes: object) -> str:
+    return json.dumps(json.loads((MODEL / "config.json").read_text()) | changes)
+
+
+Case = tuple[str, str, Callable[[], str]]
+PAST_LIMITS: dict[str, Case] = {
+    "a line of 201M characters": (READ, "a.jsonl", lambda: "x" * 201_000_000),
+    "JSON nested a million deep": (READ, "a.jsonl", lambda: "[" * 10**6),
+    "folders nested 70 deep": ("train deep --out out", "deep/" + "a/" * 70 + "a.txt", lambda: "x"),
+    "1,000,001 rows": (LEARN, "a.csv", lambda: rows(10**6 + 1)),
+    "a cell of 100 MB": (LEARN, "a.csv", lambda: f"input,answer\n{'x' * 10**8},y\n"),
+    "a cell of 90,000 tokens": (LEARN, "a.csv", lambda: f"input,answer\n{'x' * 90_000},y\n"),
+    "20,001 labels": (LEARN, "a.csv", lambda: "input,answer\n" + "".join(f"x,{at}\n" for at in range(20_001))),
+    "100 MB to study": (STUDY, "a.txt", lambda: "word " * 20_000_000),
+    "100 MB of settings": (SWEEP, "a.toml", lambda: "# a\n" * 25_000_000),
+    "settings nested 900 deep": (SWEEP, "a.toml", lambda: "a." * 900 + "a = 1\n"),
+    "a million runs": (SWEEP, "a.toml", lambda: "task = 'mqar'\narm = 'delta'\nseeds = 1_000_000"),
+    "a million layers": (CONFIGURED, "m/config.json", lambda: config(num_hidden_layers=10**6)),
+    "a width of a billion": (CONFIGURED, "m/config.json", lambda: config(hidden_size=10**9)),
+    "a window of a billion": (f"{READ} --window 1000000000", "a.txt", lambda: "x"),
+    "a batch past the memory": ("train FILE --out out --batch-size 100000000", "a.txt", lambda: prose(20_000)),
+    "theory at d = 5,000": ("theory run --setting a --dim 5000", "a.txt", lambda: "x"),
+}
+TENFOLD: dict[str, tuple[str, str, Callable[[int], str], int]] = {
+    "read, words": (READ, "a.txt", prose, 5000),
+    "learn, rows": (LEARN, "a.csv", rows, 1000),
+    "study, words": (STUDY, "a.txt", prose, 500),
+    "train for 2 steps, words": ("train FILE --out FILE.out --steps 2 --batch-size 1", "a.txt", prose, 200_000),
+}
+LONG_LINES: dict[str, Case] = {
+    "read, text": (f"{READ} --max-tokens 2000", "a.txt", lambda: "word " * 20_000_000),
+    "read, text without spaces": (f"{READ} --max-tokens 2000", "a.txt", lambda: "x" * 10**8),
+    "read, JSON lines": (f"{READ} --max-tokens 2000", "a.jsonl", lambda: json.dumps({"text": "word " * 20_000_000})),
+}
+
+
+def cost(command: str, name: str, content: str) -> Cost:
+    """Run `command` with FILE, or its FOLDER, holding `content`."""
+    with TemporaryDirectory() as folder, chdir(folder):
+        Path("small.txt").write_text("x")
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+        del content
+        words = command.replace("FILE", name).replace("FOLDER", str(Path(name).parent)).split()
+        if not (child := os.fork()):
+            _run_capped(words)
+        _, status, usage = os.wait4(child, 0)
+        rise = float(Path("rise").read_text()) if Path("rise").exists() else float("nan")
+        message = Path("log").read_text().strip().rpartition("\n")[2][:90]
+        return Cost(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, rise, message)
+
+
+def _run_capped(words: list[str]) -> None:
+    def status(key: str) -> int:
+        return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    code, before = 1, status("VmRSS")
+    try:
+        sys.stdout = sys.stderr = Path("log").open("w")  # noqa: SIM115
+        os.dup2(sys.stderr.fileno(), 2)
+        Path("/proc/self/clear_refs").write_text("5")
+        resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + MOST_BYTES,) * 2)
+        signal.alarm(MOST_SECONDS)
+        main(words)
+    except SystemExit as stop:
+        code = int(stop.code or 0)
+    except Exception as error:
+        print(repr(error))
+    finally:
+        Path("rise").write_text(str((status("VmHWM") - before) / 1e6))
+        sys.stdout.flush()
+        os._exit(code)
+
+
+def table(cases: dict[str, Case], title: str) -> None:
+    found = {name: cost(command, file, content()) for name, (command, file, content) in cases.items()}
+    cells = [(name, str(x.code), f"{x.seconds:.1f}", f"{x.megabytes:.0f}", x.message) for name, x in found.items()]
+    print_table((title, "exit", "CPU seconds", "added MB", "last line"), cells)
+
+
+def tenfold() -> Iterator[tuple[str, ...]]:
+    for name, (command, file, content, size) in TENFOLD.items():
+        one, ten = (cost(command, file, content(count)) for count in (size, 10 * size))
+        times = f"{one.seconds:.1f} to {ten.seconds:.1f}: {ten.seconds / one.seconds:.1f} times"
+        yield f"{name}: {size:,}", f"{one.code}, {ten.code}", times, f"{one.megabytes:.0f} to {ten.megabytes:.0f}"
+
+
+def help_share() -> float:
+    """The median over five rounds of the time for `--help`, as a share of that for importing torch."""
+
+    def seconds(*arguments: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    return statistics.median(seconds("-m", "nestling", "--help") / seconds("-c", "import torch") for _ in range(5))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # A forked process cannot use its parent's workers.
+    table(PAST_LIMITS, "Past a limit")
+    print_table(("Ten times the input", "exits", "CPU seconds", "added MB"), list(tenfold()))
+    table(LONG_LINES, "One line of 100 MB")
+    print(f"--help takes {help_share():.2f} of the time that importing torch takes")
