@@ -55,3 +55,15 @@ def test_deep_rows_and_folders(tmp_path):
 def test_a_file_named_json_gets_a_warning(tmp_path, caplog):
     (tmp_path / "a.JSON").write_text('{"text": "one"}')
     assert find_files([tmp_path]) == [tmp_path / "a.JSON"] and "name it .jsonl" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row"), [("a.csv", "input,answer\n", '"a\nb",c'), ("a.jsonl", "", '{"input": 1, "answer": 2}')]
+)
+def test_rows_are_counted_without_the_empty_ones(name, head, row, tmp_path, monkeypatch):
+    monkeypatch.setattr("nestling.data.answers.MOST_ROWS", 3)
+    (file := tmp_path / name).write_text(head + f"{row}\n\n" * 3)
+    assert len(read_rows(file)) == 3
+    file.write_text(head + f"{row}\n" * 4)
+    with pytest.raises(InputError, match="limit of 3 rows"):
+        read_rows(file)

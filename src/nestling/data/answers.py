@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nestling.data.tables import read_table
+from nestling.data.tables import has_more_rows, read_table
 from nestling.data.text import find_files
 from nestling.errors import InputError
 
@@ -36,15 +36,17 @@ def read_rows(
         if Path(source).is_dir():
             raise InputError(f"{source} is a folder, not a table")
         names = {"input": input_column} | ({"answer": answer_column} if answers else {})
-        table = read_table(find_files([source])[0], {key: (name.strip().lower(),) for key, name in names.items()})
-        given: Iterable[Row] = (Row(**cells, place=place) for place, cells in table)
+        file, columns = find_files([source])[0], {key: (name.strip().lower(),) for key, name in names.items()}
+        if has_more_rows(file, columns, MOST_ROWS):
+            raise InputError(f"{source} is past the limit of {MOST_ROWS:,} rows; split the file")
+        given: Iterable[Row] = (Row(**cells, place=place) for place, cells in read_table(file, columns))
     else:
         given = (_as_row(row, f"row {number}") for number, row in enumerate(source, 1))
     rows = []
     for text, answer, place in given:
         rows.append(Row(cell_text(place, "input", text), cell_text(place, "answer", answer) if answers else "", place))
         if len(rows) > MOST_ROWS:
-            raise InputError(f"{place} is past the limit of {MOST_ROWS:,} rows; split the file")
+            raise InputError(f"{place} is past the limit of {MOST_ROWS:,} rows")
     if not rows and isinstance(source, str | os.PathLike):
         raise InputError(f"{source} has no rows under its header")
     return rows

@@ -48,10 +48,17 @@ def read_cells(path: Path, separator: str = ",", skipped: int = 0) -> Iterator[t
     rows = csv.reader(islice(read_lines(path), skipped, None), delimiter=separator, strict=True)
     try:
         for cells in rows:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield f"{path}, line {skipped + rows.line_num}", cells
     except csv.Error as error:
         raise InputError(f"{path}, line {skipped + rows.line_num} is not CSV: {error}") from None
+
+
+def has_more_rows(path: Path, columns: Columns, most: int) -> bool:
+    """Whether a table has over `most` rows, which is much quicker to tell than to read them."""
+    if path.suffix.lower() in JSON_LINES_SUFFIXES:
+        return any(islice(filter(str.strip, read_lines(path)), most, None))
+    return any(islice(read_cells(path, *_find_header(path, columns)), most + 1, None))
 
 
 def has_decimal_commas(path: Path, columns: Columns) -> bool:

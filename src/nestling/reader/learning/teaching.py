@@ -121,9 +121,29 @@ class Teacher:
         if loss is not None:
             self._add_squares(self.fishers, torch.autograd.grad(loss, results), batch, 1.0)
 
-    def invert(self, damping: float = _DAMPING) -> None:
+    def protect(self, batch: Batch, weight: float) -> None:
+        """Add to the moments the inputs that each row's answer now depends on, with `weight` in all for a row."""
+        with torch.enable_grad():
+            hidden = scored_hidden(self.stack, batch, taps := self._taps())
+            # Each token's margin: its loss is near 0 once it is learned, and so would be that gradient.
+            logits = self.stack.logits(hidden).float()
+            rivals = logits.scatter(1, batch.targets[:, None], -torch.inf).logsumexp(1)
+            margin = (logits.gather(1, batch.targets[:, None])[:, 0] - rivals).sum()
+        inputs, outputs = zip(*(tap.release() for tap in taps.values()), strict=True)
+        rows = batch.packing.owned.float()
+        for place, seen, gradient in zip(taps, inputs, torch.autograd.grad(margin, outputs), strict=True):
+            with no_autocast(rows):
+                effects = rows * self.stack.tapped(gradient, batch.packing).float().square().sum(1)
+                shares = (effects / effects.sum(1, keepdim=True).clamp(min=1e-30)).sum(0)
+                x = self.stack.tapped(seen, batch.packing).float() * (weight * shares).sqrt()[:, None]
+                self.moments[place] = self.moments.get(place, 0) + ops.linear(x.T, x.T)
+
+    def invert(self, damping: float = _DAMPING, by_own: bool = False) -> None:
+        """With `by_own`, the damping is a share of this lesson's moments alone, and so spares earlier ones more."""
         moments = self.result.moments
-        self.inverses = {place: _inverse(moments[place], damping).to(self._dtype(place)) for place in self.trained}
+        for place in self.trained:
+            scale = self.moments[place] if by_own else None
+            self.inverses[place] = _inverse(moments[place], damping, scale).to(self._dtype(place))
         self.gains = {place: _inverse(x, _OUTPUT_DAMPING).to(self._dtype(place)) for place, x in self.fishers.items()}
 
     def step(self, batch: Batch, share: float, is_last: bool, losses_of: RowLosses | None = None) -> float:
@@ -238,7 +258,8 @@ def teach(
     return teacher.result, sum(last) / len(last)
 
 
-def _inverse(squares: Tensor, damping: float) -> Tensor:
+def _inverse(squares: Tensor, damping: float, scale: Tensor | None = None) -> Tensor:
     total = squares.to(torch.float64, copy=True)
-    total.diagonal().add_(damping * total.diagonal().median() + 1e-6 * total.diagonal().mean() + 1e-12)
+    median = (total if scale is None else scale).diagonal().median()
+    total.diagonal().add_(damping * median + 1e-6 * total.diagonal().mean() + 1e-12)
     return torch.cholesky_inverse(torch.linalg.cholesky(total))

@@ -33,9 +33,10 @@ _FEWEST_ANCHORS, _MOST_ANCHORS = 48, 192
 _ANCHOR_WEIGHT, _DAMPING = 10.0, 0.3  # in the moments, where a question weighs 1
 _LEAST_RATE = 0.05  # as a share
 _LEAST_KEPT, _DRIFT_POWER = 0.8, 2.5  # Drift grows with about that power of the change.
-_OBSERVED = 2  # questions for each answer's worth, whose inputs later study will spare
+_OBSERVED, _PROTECTED = 2, 4  # questions for each answer's worth, that join the moments before and after the practice
+_PROTECTION = 300.0  # the weight of each of the latter
 _TESTED, _MOST_TESTED = 4, 2000
-_TEST_SHARE = 0.9  # of the time, after which the self-test begins
+_PRACTICE_SHARE, _TEST_SHARE = 0.85, 0.94  # of the time, at which the practice ends and the self-test begins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,11 +116,11 @@ class Student:
                 teacher.observe(batch, 0.0 if first else _ANCHOR_WEIGHT, outputs=True)
             if not first:  # A study that goes on has these in its moments.
                 self._observe(teacher, islice(practice(), math.ceil(worth * _OBSERVED / _BATCH)), worth, progress)
-            teacher.invert(_DAMPING)
+            teacher.invert(_DAMPING, by_own=not first)
             before = anchor.drift(self.stack, self.passes) if taught.changes else 0.0
             try:
                 for examples in islice(practice(), first, steps):
-                    share = max(step / steps, self._spent() / _TEST_SHARE)
+                    share = max(step / steps, self._spent() / _PRACTICE_SHARE)
                     is_last = step + 1 == steps or share >= 1
                     batch = self.passes.batch(self.stack, [*examples, anchor.examples[step % rows]])
                     losses_of = partial(self._losses, batch, anchor, step % rows)
@@ -129,6 +130,8 @@ class Student:
                     if is_last:
                         break
                 teacher.scale(self._share_kept(anchor.drift(self.stack, self.passes) - before))
+                if step == steps:  # Otherwise it would hinder this study's own going on.
+                    self._protect(teacher, islice(practice(), math.ceil(worth * _PROTECTED / _BATCH)), worth, progress)
             except KeyboardInterrupt:
                 keep(result())
                 raise
@@ -178,6 +181,14 @@ class Student:
             teacher.observe(self.passes.batch(self.stack, examples))
             progress("measuring the questions' inputs", min(1.0, done * _BATCH / _OBSERVED / worth))
             if self._spent() > 2 / 3:
+                break
+
+    def _protect(self, teacher: Teacher, batches: Iterator[list[Example]], worth: float, progress: Progress) -> None:
+        """Practice changes the upper layers' inputs, so those observed before it do not show where the answers lie."""
+        for done, examples in enumerate(batches):
+            teacher.protect(self.passes.batch(self.stack, examples), _PROTECTION)
+            progress("protecting the answers from later study", min(1.0, done * _BATCH / _PROTECTED / worth))
+            if self._spent() > _TEST_SHARE:
                 break
 
     def _losses(self, batch: Batch, anchor: Anchor, row: int, hidden: Tensor) -> Tensor:
