@@ -174,3 +174,15 @@ def test_the_checks_of_a_studied_memory(cli, base, tmp_path, monkeypatch):
     assert studied == [(0, notes[:2]), (1, notes[2:]), (2, invent(4, revised=1).notes[:1])]
     assert checks.keys() == CHECKS.keys() and checks["confidence_auc"] == 0.5 and checks["prose_loss_change"] != 0
     assert cli(*command).json()["checks"] == checks and len(studied) == 3
+
+
+def test_protection_keeps_an_answer_through_a_later_study(base, monkeypatch):
+    def confidence_left(protection):
+        monkeypatch.setattr("nestling.reader.studying.student._PROTECTION", protection)
+        reader = Reader(base)
+        for note in NOTES:
+            reader.study([note], practice=300, distillation=0, drift=1e3)
+        answer = reader.ask(f"How many {NOTES[0][0]} holds?")
+        return answer.confidence * (answer.text == "7")
+
+    assert confidence_left(300.0) > confidence_left(0.0)
