@@ -57,7 +57,7 @@ def read_cells(path: Path, separator: str = ",", skipped: int = 0) -> Iterator[t
 def has_more_rows(path: Path, columns: Columns, most: int) -> bool:
     """Whether a table has over `most` rows, which is much quicker to tell than to read them."""
     if path.suffix.lower() in JSON_LINES_SUFFIXES:
-        return any(islice(filter(str.strip, read_lines(path)), most, None))
+        return any(islice((line for line in read_lines(path) if line.strip()), most, None))
     return any(islice(read_cells(path, *_find_header(path, columns)), most + 1, None))
 
 

@@ -116,7 +116,8 @@ class ServerFolder:
 def _resumed(path: Path, given: dict[str, Any], graft: Mapping[str, Any]) -> Federation:
     saved = read_record(path)
     terms, exchanges = Terms.from_json(json.dumps(saved["terms"])), [Exchange(**x) for x in saved["exchanges"]]
-    federation = Federation(**saved | {"terms": terms, "exchanges": exchanges})
+    saved.update(terms=terms, exchanges=exchanges)
+    federation = Federation(**saved)
     plan, before = Plan.of(**asdict(terms.plan) | given), asdict(terms.plan) | terms.graft
     for name, value in json.loads(json.dumps(given | dict(graft))).items():
         if name not in OF_THE_SERVER and value != before.get(name):

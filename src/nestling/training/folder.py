@@ -135,8 +135,9 @@ class RunFolder:
         """Parse run.json."""
         saved = read_record(self.record)
         try:
-            sources = {name: Source(**saved[name]) for name in ("train", "valid")}
-            return Record(**saved | sources | {"settings": kind(**saved["settings"])})
+            saved |= {name: Source(**saved[name]) for name in ("train", "valid")}
+            saved["settings"] = kind(**saved["settings"])
+            return Record(**saved)
         except (KeyError, TypeError):
             raise InputError(f"{self.record} is the record of another kind of run") from None
 

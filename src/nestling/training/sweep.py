@@ -70,7 +70,7 @@ def sweep(
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
     releases = [run.record(folder).get("release") for run in runs]
-    if others := set(releases) - {None, __version__}:
+    if others := {release for release in releases if release} - {__version__}:
         logger.warning("%s holds runs of Nestling %s, which are used as they are", folder, ", ".join(sorted(others)))
     missing = list({run.path(folder): run for run, made in zip(runs, releases, strict=True) if not made}.values())
     if workers > 1 and len(missing) > 1:
