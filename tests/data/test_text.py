@@ -64,7 +64,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
     ("line", "cause"),
     [
         ('{"text": "cut', "is not JSON"),
-        ("[" * 100_000, "is not JSON"),
+        ("[" * 100_000, "nests too deep"),
         ('"bare"', "must be an object"),
         ('{"body": "x"}', "'body'"),
         ('{"Text": "x", "TEXT": "y"}', 'one "text" field'),

@@ -6,7 +6,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from nestling import Reader
-from nestling.data.answers import Row
+from nestling.data.answers import Row, report_near_twins
 from nestling.errors import InputError
 from nestling.models import fingerprint
 from nestling.models.stack import Stack
@@ -159,6 +159,11 @@ def test_near_twins_are_reported_and_formulas_stay_text(cli, base, tmp_path):
     assert cli(*ask).out == "'=1+1\n"
     assert cli(*ask, "--out", "out.csv", "--json").json() == {"predictions": ["=1+1"]}
     assert (tmp_path / "out.csv").read_text() == "input,prediction\n???? 1,'=1+1\n"
+
+
+def test_a_decomposed_accent_is_a_near_twin(caplog):
+    report_near_twins([Row("x", "cafe\u0301", "row 1")], ["caf\u00e9"])
+    assert "row 1" in caplog.text and "two labels" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["taught.readout.sums", "taught.change.2.up", "taught.other", "labels"])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,7 +76,7 @@ def are_labels(rows: Sequence[Row]) -> bool:
 
 
 def report_near_twins(rows: Sequence[Row], known: Iterable[str]) -> None:
-    """Warn of labels that differ only in case or spacing, among `rows` or from the `known` ones."""
+    """Warn of labels that differ only in case, spacing or Unicode form, among `rows` or from the `known` ones."""
     spellings: dict[str, list[str]] = {}
     for label in known:
         spellings.setdefault(_bare(label), []).append(label)
@@ -85,13 +86,13 @@ def report_near_twins(rows: Sequence[Row], known: Iterable[str]) -> None:
             found += [f"{row.place}: the label {row.answer!r} differs from {others[0]!r}" for _ in others[:1]]
             others.append(row.answer)
     for twins in found[:_MOST_REPORTED]:
-        logger.warning("%s only in case or spacing; they stay two labels", twins)
+        logger.warning("%s only in case, spacing or Unicode form; they stay two labels", twins)
     if more := found[_MOST_REPORTED:]:
         logger.warning("so do %d more labels", len(more))
 
 
 def _bare(label: str) -> str:
-    return "".join(label.casefold().split())
+    return "".join(unicodedata.normalize("NFKC", label).casefold().split())
 
 
 def _as_row(row: Any, place: str) -> Row:

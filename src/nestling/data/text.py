@@ -83,7 +83,8 @@ def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         except RecursionError:
             raise InputError(f"{place} nests too deep") from None
         except ValueError as error:
-            raise InputError(f"{place} is not JSON: {getattr(error, 'msg', error)}") from None
+            cause = getattr(error, "msg", error)
+            raise InputError(f"{place} is not JSON: {cause}. Each line must hold one whole object.") from None
         if not isinstance(record, dict):
             raise InputError(f'{place} must be an object such as {{"text": "..."}}')
         yield place, record
