@@ -14,6 +14,13 @@ def base(tmp_path_factory):
     return save_pretrained(tmp_path_factory.mktemp("base"), chat=True, hidden_size=32, intermediate_size=64)
 
 
+@pytest.fixture(params=["float32", "bfloat16"])
+def precision(request, monkeypatch):
+    """What "auto" means. Only a wide model on some CPUs would get bfloat16 by itself."""
+    monkeypatch.setattr("nestling.models.stack._NARROWEST_QUICKENED", 0)
+    monkeypatch.setattr("nestling.ops.fast_bfloat16", lambda device: request.param == "bfloat16")
+
+
 def write_rows(path, rows, header="input,answer"):
     path.write_text("\n".join([header, *(",".join(row) for row in rows)]) + "\n")
     return path

@@ -40,7 +40,7 @@ def test_the_benchmarks_read_out_is_that_of_learn_and_context_is_shared_out(base
     assert 170 < context._decoder().root.sees.shape[1] <= 200
 
 
-def test_every_method_runs_on_a_users_table_and_resumes(cli, base, tmp_path, monkeypatch):
+def test_every_method_runs_on_a_users_table_and_resumes(cli, base, precision, tmp_path, monkeypatch):
     rows = write_rows(tmp_path / "<i>.csv", FIRST + SECOND)
     command = ("eval", "continual", base, rows, "--out", "out", "--tasks", 2, "--orders", 1, "--epochs", 1, "--json")
     methods = (result := cli(*command).json())["methods"]
@@ -53,7 +53,7 @@ def test_every_method_runs_on_a_users_table_and_resumes(cli, base, tmp_path, mon
     assert cli(*command).json() == result
 
 
-def test_translation(cli, base, tmp_path, monkeypatch):
+def test_translation(cli, base, precision, tmp_path, monkeypatch):
     monkeypatch.setattr("nestling.evals.continual.translation._LONGEST_TRANSLATION", 4)
     rows = [(str(n), letter * 4, letter.upper() * 3, f"{letter} " * 8) for n, letter in enumerate("aabbccddeeff")]
     for part in ("train", "valid", "test"):

@@ -144,7 +144,7 @@ def test_marks_and_invented_facts():
     assert len(changed) == 5 and all(old.answer in new.rivals for old, new in changed)
 
 
-def test_every_method_sits_a_users_exam(cli, base, tmp_path):
+def test_every_method_sits_a_users_exam(cli, base, precision, tmp_path):
     rows = [
         {"title": x, "text": y, "questions": [{"question": f"What has {x}?", "answer": y[-2]}]}
         for x, y in [*NOTES, ("K", "It has 2.")]

@@ -134,7 +134,7 @@ def test_an_inner_optimiser_follows_its_equation(rule):
         ({"mixer": "hope", "mixer_options": {"max_rate": "high"}}, "wrong type"),
         ({"level_wiring": "nested", "levels": (8,)}, "two or more levels"),
         ({"level_wiring": "sequential", "levels": ()}, "level_wiring 'sequential' needs"),
-        ({"level_wiring": "ring"}, "level_wiring must be"),
+        ({"level_wiring": "ring"}, "unknown level_wiring 'ring'; choose from"),
         ({"level_rule": "lion"}, "unknown level_rule"),
     ],
 )

@@ -121,8 +121,8 @@ def test_a_config_file_as_people_save_it_with_a_flag_over_it_and_a_tracker(cli):
     ("text", "flags", "message"),
     [
         ("stepz = 3", [], "no training setting 'stepz'"),
-        ('steps = "ten"', [], "steps must be"),
-        ("levels = 256", [], "levels must be"),
+        ('steps = "ten"', [], "steps must be a whole number, not 'ten'"),
+        ("levels = 256", [], "levels must be a list, each item a whole number"),
         ("config = 3", [], "config must be a table"),
         ("steps = ", [], "run.toml is not TOML"),
         ("", ["--tracker=abacus"], "unknown --tracker"),

@@ -99,7 +99,7 @@ def _cases(name: str, written: dict[str, Any], changes: dict[str, Any], publishe
     for values in product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
         words = [name, *(str(value) if isinstance(value, str) else f"{key}={value}" for key, value in point.items())]
-        label = " ".join(filter(None, words)) or str(settings.get("arm"))
+        label = " ".join(filter(None, words)) or str(settings.get("arm", "the sweep"))
         try:
             trials = [Trial.of(**settings | point, lr=rate) for rate in (rates if isinstance(rates, list) else [rates])]
         except InputError as error:

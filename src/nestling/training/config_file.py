@@ -10,6 +10,8 @@ from typing import Any, get_args, get_origin, get_type_hints
 from nestling.data.settings import read_settings
 from nestling.errors import InputError
 
+_KINDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
+
 
 def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's tables. A key at the top may be spelled as its flag is."""
@@ -40,7 +42,16 @@ def check_types(settings: Any) -> None:
     """Refuse a dataclass's value that is not of its field's type. A list may stand for a tuple."""
     for name, hint in get_type_hints(type(settings)).items():
         if not _fits(value := getattr(settings, name), hint):
-            raise InputError(f"{name} must be {hint.__name__ if type(hint) is type else hint}, not {value!r}")
+            raise InputError(f"{name} must be {_in_words(hint)}, not {value!r}")
+
+
+def _in_words(hint: Any) -> str:
+    kind = get_origin(hint) or hint
+    if kind is types.UnionType:  # A file cannot spell None.
+        return " or ".join(_in_words(choice) for choice in get_args(hint) if choice is not types.NoneType)
+    if kind in (tuple, list):
+        return f"a list, each item {_in_words(get_args(hint)[0])}"
+    return _KINDS.get(kind, "a table")
 
 
 def _fits(value: Any, hint: Any) -> bool:

@@ -45,7 +45,8 @@ class PrefixBranches(NamedTuple):
         for layer, state in zip(backbone.layers, self.states, strict=True):
             x, state = run_layer(layer, self.model.config, None, x, state, attention, {})
             states.append(state)
-        hidden = x.new_zeros(len(rows), int(lengths.max()), x.shape[2]).index_put((owner, offset), backbone.norm(x)[0])
+        x = backbone.norm(x)[0]
+        hidden = x.new_zeros(len(rows), int(lengths.max()), x.shape[1]).index_put((owner, offset), x)
         return hidden, PrefixBranches(self.model, states, sees)
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from nestling import ops
 from nestling.models.stack import Branches, Tokens
@@ -101,6 +103,16 @@ class Decoder:
                         going.append(row)
                 if going:
                     hidden, rows = _advance(rows, going, tokens)
+
+    def lines(
+        self, prompts: Sequence[Tokens], most: int, tokenizer: PreTrainedTokenizerBase, stops: Tokens = ()
+    ) -> Iterator[tuple[int, tuple[str, float]]]:
+        """The same as text, up to the end of a line, a special token, or one of `stops`."""
+        special = {*stops, *tokenizer.all_special_ids}
+        ends = cache(lambda token: token in special or "\n" in tokenizer.decode([token]))
+        for at, (ids, loss) in self.free(prompts, most, ends):
+            text = str(tokenizer.decode([x for x in ids if x not in special], skip_special_tokens=True))
+            yield at, (text.partition("\n")[0].strip(), loss)
 
     def _prompted(self, prompts: Sequence[Tokens], batches: int = 1) -> Iterator[tuple[list[int], Tensor, Branches]]:
         for group in by_length(prompts, batches * self.batch_tokens):

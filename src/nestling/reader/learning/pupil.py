@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -109,11 +108,7 @@ class Pupil:
 
     def generate(self, decoder: Decoder, prompts: list[list[int]], most: int) -> list[str]:
         """Up to the end of a line."""
-        tokenizer = self.speller.tokenizer
-        special = set(tokenizer.all_special_ids)
-        ends = cache(lambda token: token in special or "\n" in tokenizer.decode([token]))
-        texts = self._collect(decoder.free(prompts, most, ends), len(prompts))
-        return [str(tokenizer.decode(ids, skip_special_tokens=True)).partition("\n")[0].strip() for ids, _ in texts]
+        return [text for text, _ in self._collect(decoder.lines(prompts, most, self.speller.tokenizer), len(prompts))]
 
     def features(self, rows: Sequence[Row]) -> Tensor:
         """[N,D], from the model as it was trained."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -45,10 +44,8 @@ class Questioner:
 
     def answers(self, prompts: Sequence[Sequence[int]], most: int) -> Iterator[tuple[int, Answer]]:
         """Each prompt's number and its answer, up to the end of the turn or of a line."""
-        special, tokenizer = {self.stop, *self.tokenizer.all_special_ids}, self.tokenizer
-        ends = cache(lambda token: token in special or "\n" in tokenizer.decode([token]))
-        for at, (ids, loss) in Decoder(self.stack.root(), self.stack.head.weight).free(prompts, most, ends):
-            text = str(tokenizer.decode([x for x in ids if x not in special])).partition("\n")[0].strip()
+        decoder = Decoder(self.stack.root(), self.stack.head.weight)
+        for at, (text, loss) in decoder.lines(prompts, most, self.tokenizer, [self.stop]):
             yield at, Answer(text, math.exp(-loss))
 
 
