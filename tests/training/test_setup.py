@@ -50,6 +50,13 @@ def test_each_parameter_is_in_one_group_that_suits_it(mixer, tied, optimizer):
     ]
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("auto", torch.bfloat16), ("float32", torch.float32)])
+def test_newton_schulz_keeps_to_the_precision(precision, dtype, monkeypatch):
+    monkeypatch.setattr("nestling.ops.fast_bfloat16", lambda device: True)
+    m3, muon = (create_optimizers(torch.nn.Linear(8, 8), name, 0.01, 0.0, precision)[0] for name in ("m3", "muon"))
+    assert m3.ns_dtype == dtype and isinstance(muon, Float32Muon) == (dtype == torch.float32)
+
+
 def test_float32_muon_takes_muons_step_without_its_rounding():
     gradient, steps = torch.randn(24, 16), []
     for muon in (torch.optim.Muon, Float32Muon):

@@ -100,7 +100,9 @@ class Loop:
         self.rate_factor = rate_factor or (
             lambda step: schedule(self._share_done(step + 0.5), settings.warmup, settings.decay)
         )
-        self.optimizers = optimizers or create_optimizers(model, settings.optimizer, settings.lr, settings.weight_decay)
+        self.optimizers = optimizers or create_optimizers(
+            model, settings.optimizer, settings.lr, settings.weight_decay, settings.precision
+        )
         if checkpoint.exists():
             with load_checkpoint(checkpoint, model, self.optimizers) as (carried, header):
                 job.load_state_dict(carried)

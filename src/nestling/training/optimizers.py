@@ -19,18 +19,20 @@ _FOR_ANY_SHAPE: dict[str, Callable[..., Optimizer]] = {
 }
 
 
-def create_optimizers(model: nn.Module, name: str, lr: float, weight_decay: float) -> list[Optimizer]:
+def create_optimizers(
+    model: nn.Module, name: str, lr: float, weight_decay: float, precision: str = "auto"
+) -> list[Optimizer]:
     """The optimisers of `--optimizer name`. All but "dgd" take steps of AdamW's size, so that one rate suits them."""
     if name == "dgd":
         return [optim.DGD(model, lr)]  # Its erasure is its weight decay.
     groups = optim.sort_parameters(model)
-    fast_bfloat16 = ops.fast_bfloat16(next(model.parameters()).device)
+    is_half = precision != "float32" and ops.fast_bfloat16(next(model.parameters()).device)
     if name in ("m3", "m3_printed"):
-        ns_dtype = torch.bfloat16 if fast_bfloat16 else torch.float32
+        ns_dtype = torch.bfloat16 if is_half else torch.float32
         return [optim.M3(model, lr, weight_decay=weight_decay, ns_dtype=ns_dtype, printed=name == "m3_printed")]
     optimizers: list[Optimizer] = []
     if name == "muon" and (hidden := groups.pop("hidden")):
-        muon = torch.optim.Muon if fast_bfloat16 else Float32Muon
+        muon = torch.optim.Muon if is_half else Float32Muon
         optimizers.append(muon(hidden, lr, weight_decay, adjust_lr_fn="match_rms_adamw"))
     # Zero is no neutral value for a norm, a gate or a head's initial weights to decay to.
     rest = [
