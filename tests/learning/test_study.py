@@ -16,6 +16,7 @@ from nestling.reader.studying.anchor import Anchor
 from nestling.reader.studying.asking import Answer
 from nestling.reader.studying.phrases import gaps, sentences, split_words
 from nestling.reader.studying.practice import question
+from nestling.reader.studying.student import count_steps
 from nestling.reader.studying.survey import Surveyor
 from tests.learning.conftest import FIRST
 from tests.training.small_run import TEXT
@@ -38,6 +39,11 @@ def test_questions_hide_names_and_numbers_and_name_their_document():
     questions = [question(found[1]["dried figs"], "Keep", {"known": ["famed"]}, Random(seed)) for seed in range(40)]
     assert len(set(questions)) > 30 and all("Keep" in x and "figs" not in x and x.endswith("?") for x in questions)
     assert any("famed" in x for x in questions)
+
+
+def test_a_short_study_practises_more_unless_told_how_much():
+    assert [count_steps(worth, None) for worth in (4, 40, 400)] == [12, 64, 300]
+    assert [count_steps(worth, 8) for worth in (4, 40, 400)] == [2, 20, 200]
 
 
 def test_practice_goes_to_what_the_title_does_not_give_away(base):

@@ -14,7 +14,9 @@ from nestling.data.notes import read_notes
 from nestling.files import write_json
 
 Minutes = Annotated[float | None, Option(help="The time budget (30 by default).")]
-Practice = Annotated[int | None, Option(help="Practice questions for each answer (12 by default).")]
+Practice = Annotated[
+    int | None, Option(help="Practice questions for each answer (12 by default, and up to 48 in a short study).")
+]
 Depth = Annotated[int | None, Option(help="How many of the top adapted layers learn (15 by default).")]
 
 

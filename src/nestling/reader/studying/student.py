@@ -29,6 +29,7 @@ from nestling.reader.studying.practice import question
 from nestling.reader.studying.survey import Surveyor, Topic
 
 _BATCH = 16
+_LEAST_PRACTICE, _MOST_PRACTICE, _ENOUGH_STEPS = 12, 48, 64  # The form of an answer takes steps to learn, too.
 _FEWEST_ANCHORS, _MOST_ANCHORS = 48, 192
 _ANCHOR_WEIGHT, _DAMPING = 10.0, 0.3  # in the moments, where a question weighs 1
 _LEAST_RATE = 0.05  # as a share
@@ -44,7 +45,7 @@ class Studying:
     """docs/studying.md describes each setting."""
 
     minutes: float = 30.0
-    practice: int = 12
+    practice: int | None = None
     depth: int = 15
     rate: float = 2.5
     distillation: float = 3.0
@@ -52,7 +53,8 @@ class Studying:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_count("practice", self.practice)
+        if self.practice is not None:
+            check_count("practice", self.practice)
         if not (self.minutes > 0 and self.drift > 0 and 0 <= self.distillation <= 1000):
             raise InputError(f"minutes and drift must be above 0, and distillation from 0 to 1,000; unlike {self}")
 
@@ -77,6 +79,12 @@ class Studied:
     self_test: list[SelfTest]
 
 
+def count_steps(worth: float, practice: int | None) -> int:
+    """For so many answers' `worth` of topics. By default, a short study practises each more."""
+    least, most = (math.ceil(worth * (practice or usual) / _BATCH) for usual in (_LEAST_PRACTICE, _MOST_PRACTICE))
+    return min(most, max(least, _ENOUGH_STEPS))
+
+
 class Student:
     """One study of `notes`. `keep` is given what was taught when it ends, also by Ctrl-C, but not by a failure."""
 
@@ -95,7 +103,7 @@ class Student:
             topics = self._survey(progress)
         worth, tests = sum(topic.weight for topic in topics), self._self_test(topics)
         practice = partial(self._practice, topics, {asked for _, asked in tests})
-        steps = math.ceil(worth * self.studying.practice / _BATCH)
+        steps = count_steps(worth, self.studying.practice)
         digest = hashlib.sha256(
             json.dumps([self.notes, asdict(replace(self.studying, minutes=1))]).encode()
         ).hexdigest()
