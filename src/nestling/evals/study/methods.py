@@ -18,10 +18,12 @@ from nestling.reader.learning.taught import Taught
 from nestling.reader.studying.asking import Answer, Questioner
 
 _MOST_TOKENS, _PIECE = 24, 256
+_SHOWN_PAGE = "Eiffel Tower\nGustave Eiffel's firm finished the tower in 1889. It is made of wrought iron.\n\n"
+# A small model copies the kind of a lone example's answer, so there are three kinds.
 _SHOWN = (
-    "Eiffel Tower\nThe tower was finished in 1889 by Gustave Eiffel's firm.\n\n",
-    "When was the tower finished?",
-    "1889",
+    ("When was the tower finished?", "1889"),
+    ("Whose firm built the tower?", "Gustave Eiffel"),
+    ("What is the tower made of?", "wrought iron"),
 )
 
 
@@ -37,16 +39,18 @@ class Sat(NamedTuple):
 def _answer(
     bench: Workbench, stack: Stack, exam: Exam, form: str, contexts: Sequence[str] = ()
 ) -> tuple[list[Answer], int]:
-    """The `form` is the question "alone", or follows one example: in the "chat" template or as "plain" text."""
-    questioner, prompts = Questioner(stack, bench.tokenizer), []
+    """The `form` is the question "alone", or follows examples: in the "chat" template or as "plain" text."""
+    questioner, page, prompts = Questioner(stack, bench.tokenizer), _SHOWN_PAGE * bool(contexts), []
+    speller, pages = questioner.speller, [page, *[""] * (len(_SHOWN) - 1)]
+    plain = page + "".join(f"Question: {asked}\nAnswer: {answer}\n\n" for asked, answer in _SHOWN)
+    turns = [questioner.example(x + asked, answer).ids for x, (asked, answer) in zip(pages, _SHOWN, strict=True)]
+    chat = [token for turn in turns for token in (*turn, speller.end)] * (form == "chat")
     for context, question in zip(contexts or [""] * len(exam.questions), exam.questions, strict=True):
-        shown = _SHOWN[0] * bool(context)
         if form == "plain":
-            text = f"{shown}Question: {_SHOWN[1]}\nAnswer: {_SHOWN[2]}\n\n{context}Question: {question.text}\nAnswer:"
-            prompts.append([questioner.speller.start, *questioner.speller.text(text, "a prompt")])
+            text = f"{plain}{context}Question: {question.text}\nAnswer:"
+            prompts.append([speller.start, *speller.text(text, "a prompt")])
         else:
-            example = [*questioner.example(shown + _SHOWN[1], _SHOWN[2]).ids, questioner.speller.end] * (form == "chat")
-            prompts.append(example + questioner.prompt(context + question.text))
+            prompts.append(chat + questioner.prompt(context + question.text))
     answers = {}
     with stack.quickened(bench.teaching.precision):
         for at, answer in questioner.answers(prompts, _MOST_TOKENS):
