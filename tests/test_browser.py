@@ -18,7 +18,7 @@ from tests.training.small_run import TEXT
 
 pytestmark = pytest.mark.browser
 
-NAME = "<img src=x onerror=document.write(6*7)>"
+NAME = "<img src=x onerror=this.after(6*7)>"
 MARKUP = f"</title></text></svg>\"'><script>document.write('<marquee>')</script>{NAME}"
 
 
@@ -80,7 +80,8 @@ def in_chromium(file, profile):
 
 def test_unescaped_markup_would_show(tmp_path):
     (file := tmp_path / "raw.html").write_text(MARKUP)
-    assert "marquee" in in_chromium(file, tmp_path / "profile").tags
+    page = in_chromium(file, tmp_path / "profile")
+    assert "marquee" in page.tags and "42" in page.text
 
 
 @pytest.mark.parametrize("command", [reading, continual, comparison, lab, mixing, federation])
