@@ -131,7 +131,7 @@ def test_reading_and_learning_share_a_file_and_leave_each_other_alone(base, mode
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("input,label\na,b\n", "a column called input, and one called answer"),
+        ("input,label\na,b\n", "a column called input, and one called answer. Give other names with --input and"),
         ("input,answer\na,b\n\nc, \n", "line 4 has an empty answer"),
         ("input,answer\n", "no rows"),
         ("input,answer\n" + "? " * 3000 + ",b\n", "line 2 has"),

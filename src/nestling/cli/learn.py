@@ -17,11 +17,11 @@ from nestling.cli.options import (
     check_writable,
     graft_settings,
 )
-from nestling.cli.output import JsonFlag, print_json, progress_bar, say
+from nestling.cli.output import JsonFlag, plural, print_json, progress_bar, say
 from nestling.cli.process import prepare_process
 from nestling.cli.reading import open_reader
-from nestling.data.answers import read_rows
-from nestling.data.tables import CSV_SUFFIXES, inert, write_table
+from nestling.data.answers import Row, read_rows
+from nestling.data.tables import CSV_SUFFIXES, ColumnError, inert, write_table
 from nestling.errors import InputError
 
 InputColumn = Annotated[str, Option("--input", metavar="COLUMN", help="The column of the inputs.")]
@@ -51,7 +51,7 @@ def learn(
     as_json: JsonFlag = False,
 ) -> None:
     """Learn from labelled rows, and keep what was learned before."""
-    rows = read_rows(file, True, input_column, answer_column)
+    rows = _rows(file, input_column, answer_column)
     settings = graft_settings(window, sinks, levels, assignments)
     with open_reader(model, memory, False, settings, device, backend) as reader:
         flags: dict[str, Any] = {"epochs": epochs, "rate": rate, "batch_size": batch_size, "depth": depth, "seed": seed}
@@ -63,8 +63,8 @@ def learn(
         print_json(asdict(learned))
         return
     where = "a read-out on frozen features" if learned.loss is None else f"the levels, to a loss of {learned.loss:.3f}"
-    say(f"Learned {learned.examples:,} rows into {where}.")
-    say(f"{memory} knows {learned.labels:,} labels, of which {learned.new_labels:,} are new.")
+    say(f"Learned {plural(learned.examples, 'row')} into {where}.")
+    say(f"{memory} knows {plural(learned.labels, 'label')}, {learned.new_labels:,} of them new.")
 
 
 def predict(
@@ -86,7 +86,7 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer each row of a file from a memory, one line for each."""
-    rows = read_rows(file, False, input_column)
+    rows = _rows(file, input_column)
     if out:
         check_writable("--out", out, CSV_SUFFIXES)
         if out.resolve() in (file.resolve(), memory.resolve()):
@@ -105,3 +105,12 @@ def predict(
         say(f"Wrote {len(rows):,} predictions to {out}.")
     else:  # These lines are often pasted or piped into a spreadsheet.
         say("\n".join(inert(" ".join(prediction.split())) for prediction in predictions))
+
+
+def _rows(file: Path, *columns: str) -> list[Row]:
+    """`columns` name the inputs, and the answers if those are needed."""
+    try:
+        return read_rows(file, len(columns) > 1, *columns)
+    except ColumnError as error:
+        flags = " and ".join(("--input", "--answer")[: len(columns)])
+        raise InputError(f"{error}. Give other names with {flags}") from None

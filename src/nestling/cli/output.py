@@ -32,6 +32,11 @@ def warn(text: str) -> None:
     _write(sys.stderr, text + "\n")
 
 
+def plural(count: int, noun: str) -> str:
+    """As in "1 row" and "1,200 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def print_json(result: Mapping[str, Any]) -> None:
     """Print `result` as one line of JSON, which has only null for a number that is not finite."""
     print(json.dumps(_finite(result)))

@@ -73,6 +73,8 @@ def read(
         say(f"Read {reading.tokens:,} tokens.")
         say(f"{reading.bits_per_byte:.4f} bits per byte, perplexity {reading.perplexity:.2f}.")
         say(f"The memory takes {reading.state_bytes:,} bytes" + (f", in {memory}" if memory and not frozen else "."))
+        if report:
+            say(f"The report is {report}.")
 
 
 def _read_files(

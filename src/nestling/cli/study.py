@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from nestling.cli.options import Assignments, Backend, Device, Levels, Model, Sinks, Window, graft_settings, parse_list
-from nestling.cli.output import JsonFlag, print_json, print_table, print_tables, progress_bar, say, warn
+from nestling.cli.output import JsonFlag, plural, print_json, print_table, print_tables, progress_bar, say, warn
 from nestling.cli.process import prepare_process
 from nestling.cli.reading import open_reader
 from nestling.data.notes import read_notes
@@ -58,7 +58,7 @@ def study(
         print_json(asdict(studied))
         return
     print_table(["document", "self-test"], [[x.title, f"{x.right} of {x.asked}"] for x in studied.self_test])
-    say(f"Studied {studied.documents:,} documents with {studied.questions:,} questions, into {memory}.")
+    say(f"Studied {plural(studied.documents, 'document')} with {studied.questions:,} questions, into {memory}.")
 
 
 def ask(

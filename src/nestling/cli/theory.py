@@ -180,6 +180,8 @@ def mix(
     else:
         print_tables(page.tables(advice))
         say(advice.message)
+        if report:
+            say(f"The report is {report}.")
 
 
 def _changes(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:

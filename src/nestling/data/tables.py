@@ -21,6 +21,10 @@ _LONGEST_CELL, _LONGEST_HEADER = 1 << 24, 1_000_000
 _FORMULA = re.compile(r" *(?![+-]?\d+(\.\d+)?\Z)[=+\-@\t\r\n]")  # A plain number is none.
 
 
+class ColumnError(InputError):
+    """A table lacks a wanted column, or has it twice."""
+
+
 def read_table(path: Path, columns: Columns, others: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
     """The `columns` of each row that is not empty, after the words that say where it stands.
 
@@ -90,14 +94,14 @@ def _find_header(path: Path, columns: Columns) -> tuple[str, int]:
             if has_columns(line[:_LONGEST_HEADER].split(separator), columns):
                 return separator, number
     wanted = ", and one called ".join(" or ".join(spellings) for spellings in columns.values())
-    raise InputError(f"{path} has no header in its first {_LINES_ABOVE_HEADER} lines with a column called {wanted}")
+    raise ColumnError(f"{path} has no header in its first {_LINES_ABOVE_HEADER} lines with a column called {wanted}")
 
 
 def _find(names: Sequence[str], columns: Columns, place: str, others: bool) -> dict[str, int]:
     found = {name: _matches(names, spellings) for name, spellings in columns.items()}
     for name, indices in found.items():
         if len(indices) != 1:
-            raise InputError(f"{place} needs one column called {' or '.join(columns[name])}; it has {list(names)[:8]}")
+            raise ColumnError(f"{place} needs one column called {' or '.join(columns[name])}; it has {list(names)[:8]}")
     places = {name: indices[0] for name, indices in found.items()}
     taken = set(places.values())
     for index, name in enumerate(map(_plain, names)) if others else ():
