@@ -105,6 +105,8 @@ def test_five_tasks_score_from_local_files(cli, model):  # noqa: F811
         ("piqa", {"goal": "a", "sol1": "b", "sol2": "c"}, "has no labels"),
         ("lambada", {"context": "a"}, "line 1 has no field 'continuation'"),
         ("boolq", {"passage": "a", "question": "b", "label": 7}, "line 1 does not fit"),
+        ("boolq", {"query": "a", "choices": ["no", "yes"], "gold": 0}, "its query has no line that starts with"),
+        ("winogrande", {"context_options": ["a", "b"], "continuation": "c", "gold": 0.5}, "0.5 is neither"),
         ("hellaswag", {}, "cannot be read from a file"),
     ],
 )

@@ -25,18 +25,22 @@ def _lambada(record: Record) -> Record:
 
 def _winogrande(record: Record) -> Record:
     if "sentence" in record:
-        sentence, (first, second), gold = record["sentence"], (record["option1"], record["option2"]), record["answer"]
+        sentence, first, second = record["sentence"], record["option1"], record["option2"]
+        gold = _label(record["answer"], first=1)
     else:
-        sentence, (first, second), gold = f"_ {record['continuation']}", record["context_options"], record["gold"] + 1
-    return {"sentence": sentence, "option1": first, "option2": second, "answer": str(_label(int(gold) - 1) + 1)}
+        sentence, (first, second) = f"_ {record['continuation']}", record["context_options"]
+        gold = _label(record["gold"])
+    return {"sentence": sentence, "option1": first, "option2": second, "answer": str(gold + 1)}
 
 
 def _boolq(record: Record) -> Record:
     if "query" not in record:
         label = record["label"] if "label" in record else record["answer"]
         return {"passage": record["passage"], "question": record["question"], "label": _label(label)}
-    passage, question = record["query"].removeprefix("Passage: ").rsplit("\nQuestion: ", 1)
-    label = ["no", "yes"].index(record["choices"][record["gold"]].lower())
+    passage, found, question = str(record["query"]).removeprefix("Passage: ").rpartition("\nQuestion: ")
+    if not found:
+        raise ValueError("its query has no line that starts with 'Question: '")
+    label = ["no", "yes"].index(record["choices"][_label(record["gold"])].lower())
     return {"passage": passage, "question": question.strip().removesuffix("?"), "label": label}
 
 
@@ -56,10 +60,12 @@ def _piqa(file: Path) -> list[Record]:
     return _each(convert)(file)
 
 
-def _label(value: Any) -> int:
-    if int(value) not in (0, 1):
-        raise ValueError(f"{value!r} is neither of the two answers")
-    return int(value)
+def _label(value: Any, first: int = 0) -> int:
+    """0 or 1, for the answers that the file numbers from `first`."""
+    for label in (0, 1):
+        if value in (first + label, str(first + label)):
+            return label
+    raise ValueError(f"{value!r} is neither of the two answers")
 
 
 def _each(convert: Callable[[Record], Record]) -> Callable[[Path], list[Record]]:
