@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from nestling.ops.cuda import support
 from tests.cuda.compiling import PLANS
+
+pytestmark = pytest.mark.skipif(not support.is_installed(), reason="needs the cuda extra")
 
 HERE = Path(__file__).parent
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # for one block of an A100, and of an H100

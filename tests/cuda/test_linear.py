@@ -13,7 +13,10 @@ from nestling.ops.cuda import linear, self_check, support
 from tests.ops.cases import assert_matches_oracle, deep_inputs, scan_inputs
 from tests.ops.test_oracle import SCANS, strided
 
-pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Triton is not supported"),
+    pytest.mark.skipif(not support.is_installed(), reason="needs the cuda extra"),
+]
 
 
 def reference(rule, q, k, v, scale, initial_state, **gates):

@@ -172,6 +172,8 @@ def test_autocast(model, dtype):
     with torch.autocast("cpu", dtype):
         with torch.inference_mode():
             assert_close(loss_of(model, ids), expected, 0.02)
+        if torch.__version__ < "2.13":  # It reuses inference mode's casts of the weights, in any nn.Linear.
+            torch.clear_autocast_cache()
         loss = loss_of(model, ids)
     assert_close(loss, expected, 0.02)
     assert_close(gradients(model, loss), gradients(model, expected), 32 * torch.finfo(dtype).eps)

@@ -37,6 +37,7 @@ class NestlingForCausalLM(StreamingModel):
         self.norm = RMSNorm(config.hidden_size, config.backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
         self.post_init()
+        self.tie_weights()  # transformers 5.0 leaves this out on the meta device, where we count sizes.
 
     def _init_weights(self, module: nn.Module) -> None:
         """Transformers makes `nn.init` pass over the weights that it loaded."""

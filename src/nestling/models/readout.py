@@ -11,7 +11,7 @@ from nestling import ops
 from nestling.ops.backends import no_autocast
 
 
-@dataclass(frozen=True)
+@dataclass  # Torch 2.9 cannot compile a call of a frozen one.
 class Readout:
     """Gives the losses [B,T] of `targets` if there are any, else the logits [B,T,V] or, if `defer`, its input."""
 

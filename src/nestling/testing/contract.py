@@ -341,6 +341,7 @@ class MemoryContract:
 
     @only(lambda case: not case.variant and not case.brief)
     @pytest.mark.parametrize("flagged", [False, True], ids=["plain", "ragged"])
+    @torch._dynamo.config.patch(capture_scalar_outputs=True)  # `fullgraph` implies this from torch 2.10 on.
     def test_compiles(self, case: Case, flagged: bool) -> None:
         torch.compiler.reset()
         layer, x = case.build(chunk_size=4, window=4), noise(3, 5)

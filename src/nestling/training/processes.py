@@ -36,7 +36,8 @@ def require_one(work: str) -> None:
 def connect(device: torch.device) -> None:
     """Join the others, unless that is done."""
     if count() > 1 and not dist.is_initialized():
-        PartialState(cpu=device.type == "cpu")
+        with _output_on_stderr():
+            PartialState(cpu=device.type == "cpu")
 
 
 def total(values: Tensor) -> Tensor:
@@ -65,7 +66,20 @@ def together() -> Iterator[None]:
 
 @cache
 def _patient_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    with _output_on_stderr():
+        return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+
+
+@contextmanager
+def _output_on_stderr() -> Iterator[None]:
+    """Gloo in torch 2.9 and 2.10 announces each connection on standard output, which would spoil `--json`."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def shard(model: nn.Module, device: torch.device) -> None:

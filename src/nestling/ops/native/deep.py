@@ -62,7 +62,7 @@ def native_deep(
     w_in, w_out = padded(weights.w_in, -2, -1), padded(weights.w_out, -2, -1)
     is_padded = w_in is not weights.w_in
 
-    def widen(flat: Tensor | None) -> Tensor | None:
+    def widen(flat: "Tensor | None") -> "Tensor | None":  # Torch 2.9 cannot compile an unquoted union.
         return pack([padded(x, -2, -1) for x in unpack(flat, dim)]) if is_padded and flat is not None else flat
 
     def narrow(flat: Tensor) -> Tensor:
