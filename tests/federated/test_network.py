@@ -52,7 +52,9 @@ def until(condition):
         time.sleep(0.2)
 
 
-def test_local_equals_the_averaging_worked_out_directly(cli, base, clients, tmp_path):
+def test_local_equals_the_averaging_worked_out_directly(cli, base, clients, tmp_path, monkeypatch):
+    # A slow server must still get the last reply of a site that then leaves.
+    monkeypatch.setattr("nestling.federated.server_app.POLL_SECONDS", 2)
     result = cli("federate", "local", base, *flags(clients, "out"), "--no-alone", "--json").json()
     updates, counts = sent_updates(tmp_path / "out", 2)
     assert result["rounds"] == 2 and len(updates) == 3

@@ -28,6 +28,7 @@ from nestling.training.hardware import choose_device
 
 STALE_SECONDS = 75  # Flower takes a killed node for online for a minute, and refuses its key until then.
 _SEND_SECONDS = 120
+_COLLECT_SECONDS = 5  # Flower discards a reply if its node goes offline before the server has fetched it.
 _POLL_SECONDS = 0.1
 _KINDS = (TaskType.CLIENT_APP, TaskType.AGENT_APP)  # The second only comes with another bundle, and must be refused.
 _CONNECTED, _SENT, _REFUSED = "SuperNode ID", "Sent successfully", "Failed to initialize the connection"
@@ -151,6 +152,7 @@ class Contact:
 def _wait_until_sent(node: Child, replies: int) -> None:
     with suppress(RunFailed):
         node.wait_until(lambda: node.output().count(_SENT) >= replies, _SEND_SECONDS)
+        time.sleep(_COLLECT_SECONDS)
 
 
 def _address(server: str) -> tuple[str, int]:
