@@ -69,7 +69,7 @@ def parameters(thing: Any) -> list[str] | None:
 def api_page() -> str:
     """The text of docs/api.md."""
     parts, homes, module = [_API], {}, None
-    for path, thing in public_names():
+    for path, thing in list(public_names()):  # All stay alive, so that no two share an id.
         owner = max((name for name in PUBLIC_MODULES if path.startswith(f"{name}.")), key=len)
         if owner != module:
             parts.append(f"## {(module := owner)}\n\n{import_module(owner).__doc__.splitlines()[0]}\n")
