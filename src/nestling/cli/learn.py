@@ -1,5 +1,7 @@
 """`nestling learn` and `nestling predict`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,7 +22,7 @@ from nestling.cli.options import (
 from nestling.cli.output import JsonFlag, plural, print_json, progress_bar, say
 from nestling.cli.process import prepare_process
 from nestling.cli.reading import open_reader
-from nestling.data.answers import Row, read_rows
+from nestling.data.answers import read_rows
 from nestling.data.tables import CSV_SUFFIXES, ColumnError, inert, write_table
 from nestling.errors import InputError
 
@@ -51,7 +53,8 @@ def learn(
     as_json: JsonFlag = False,
 ) -> None:
     """Learn from labelled rows, and keep what was learned before."""
-    rows = _rows(file, input_column, answer_column)
+    with _columns_named_by("--input and --answer"):
+        rows = read_rows(file, True, input_column, answer_column)
     settings = graft_settings(window, sinks, levels, assignments)
     with open_reader(model, memory, False, settings, device, backend) as reader:
         flags: dict[str, Any] = {"epochs": epochs, "rate": rate, "batch_size": batch_size, "depth": depth, "seed": seed}
@@ -86,7 +89,8 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer each row of a file from a memory, one line for each."""
-    rows = _rows(file, input_column)
+    with _columns_named_by("--input"):
+        rows = read_rows(file, False, input_column)
     if out:
         check_writable("--out", out, CSV_SUFFIXES)
         if out.resolve() in (file.resolve(), memory.resolve()):
@@ -107,10 +111,9 @@ def predict(
         say("\n".join(inert(" ".join(prediction.split())) for prediction in predictions))
 
 
-def _rows(file: Path, *columns: str) -> list[Row]:
-    """`columns` name the inputs, and the answers if those are needed."""
+@contextmanager
+def _columns_named_by(flags: str) -> Iterator[None]:
     try:
-        return read_rows(file, len(columns) > 1, *columns)
+        yield
     except ColumnError as error:
-        flags = " and ".join(("--input", "--answer")[: len(columns)])
         raise InputError(f"{error}. Give other names with {flags}") from None
