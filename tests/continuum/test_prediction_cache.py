@@ -48,11 +48,11 @@ def test_n_gram_counts_equal_a_plain_count():
         assert found.features[:, column].expm1().round().tolist() == [counts[token] for token in found.tokens.tolist()]
 
 
-def test_the_search_in_groups_finds_the_largest():
-    values = torch.randn(3, 4096)
-    largest, places = candidates._largest(values, 64)
-    assert torch.equal(largest.sort().values, values.topk(64).values.flip(1))
-    assert torch.equal(values.gather(1, places), largest)
+def test_the_pairs_of_equal_tokens_are_those_of_a_full_comparison():
+    queries = torch.randint(30, (40,))
+    keys = torch.randint(5, 25, (300,))
+    found = torch.stack(candidates._equal_pairs(queries, keys), 1)
+    assert torch.equal(found, (queries[:, None] == keys).nonzero())
 
 
 def test_a_passage_that_left_the_window_is_predicted_when_it_returns(graft):

@@ -5,7 +5,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from nestling import ops
-from nestling.ops.pointwise import losses_and_slope, softmax_summary
+from nestling.ops.pointwise import losses_and_slope, softmax_summary, top_k
 from tests.ops.cases import assert_matches_oracle, deep_inputs, flags, is_float, scan_inputs
 
 FLAGS = {"holes": True, "resets": True}
@@ -153,3 +153,16 @@ def test_softmax_summary(vocabulary, backend):
         torch.testing.assert_close(found.double(), wanted, atol=1e-5, rtol=1e-5)
     logits[3, 1] = torch.nan
     assert softmax_summary(logits, backend).sums.sum().isnan()
+
+
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (64, 64), (75, 3), (4999, 64)])
+def test_top_k(width, count, backend):
+    x = torch.randn(width, 5).T
+    x[1] = x[1].round()
+    x[2] = -torch.inf
+    x[3, ::2] = torch.inf
+    values, columns = top_k(x, count, backend)
+    assert torch.equal(values, x.topk(count).values)
+    assert torch.equal(x.gather(1, columns), values)
+    assert all(len(row.unique()) == count for row in columns)
+    assert top_k(torch.full((1, width), torch.nan), count, backend)[0].isnan().all()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nestling import ops
 from nestling.continuum.counts import COUNT_FEATURES, Counts
-from nestling.ops.pointwise import LEAST_LOG, SoftmaxSummary
+from nestling.ops.pointwise import LEAST_LOG, SoftmaxSummary, top_k
 
 ORDERS = (1, 2, 3, 5)
 """How many last tokens each kind of n-gram matches."""
@@ -16,7 +16,6 @@ FEATURES = 16 + 3 * len(ORDERS) + COUNT_FEATURES
 
 _NEIGHBOURS = 64
 _SHARPNESS = (10.0, 25.0)  # The factors of the cosine in the two softmaxes over the neighbours.
-_GROUP = 16
 _MULTIPLIER = 1_000_003
 _MODULUS = 2**31 - 1
 
@@ -67,16 +66,18 @@ def context_hashes(tokens: Tensor) -> Tensor:
     return torch.stack([hashes[order - 1] for order in ORDERS], 1).int()
 
 
-def find_candidates(entries: Entries, queries: Tensor, contexts: Tensor, prediction: Prediction) -> Candidates:
+def find_candidates(
+    entries: Entries, queries: Tensor, contexts: Tensor, prediction: Prediction, backend: str = "auto"
+) -> Candidates:
     """For T positions with keys `queries` [T,K] and `contexts` [T,orders].
 
     No feature depends on the model's width or vocabulary, so one gate serves many models.
     """
     length, vocabulary = prediction.logits.shape
-    products, nearest = _largest(ops.linear(queries, entries.keys), min(_NEIGHBOURS, len(entries.keys)))
+    products, nearest = top_k(ops.linear(queries, entries.keys), min(_NEIGHBOURS, len(entries.keys)), backend)
     cosines = products / entries.unit
     near_positions = torch.arange(length, device=nearest.device).repeat_interleave(nearest.shape[1])
-    gram_positions, gram_entries = (contexts[:, :1] == entries.contexts[:, 0].contiguous()).nonzero(as_tuple=True)
+    gram_positions, gram_entries = _equal_pairs(contexts[:, 0], entries.contexts[:, 0])
     matches = (contexts[gram_positions] == entries.contexts[gram_entries]).float()
 
     pair_positions = torch.cat([near_positions, gram_positions])
@@ -123,16 +124,15 @@ def find_candidates(entries: Entries, queries: Tensor, contexts: Tensor, predict
     return Candidates(positions, tokens, features)
 
 
-def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` of each row, several times as fast: the largest values lie in the groups with the largest maxima."""
-    rows, width = values.shape
-    if width % _GROUP or width < 2 * _GROUP * count:
-        return values.topk(count, sorted=False)
-    stride = width // _GROUP
-    groups = values.view(rows, _GROUP, stride).amax(1).topk(count, sorted=False).indices
-    places = (groups[:, :, None] + stride * torch.arange(_GROUP, device=values.device)).flatten(1)
-    largest, chosen = values.gather(1, places).topk(count, sorted=False)
-    return largest, places.gather(1, chosen)
+def _equal_pairs(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices [P] of each query and key that are equal, in ascending order."""
+    ordered, order = keys.sort(stable=True)
+    firsts = torch.searchsorted(ordered, queries.contiguous())
+    counts = torch.searchsorted(ordered, queries.contiguous(), right=True) - firsts
+    query_indices = torch.repeat_interleave(counts)
+    shifts = firsts - (counts.cumsum(0) - counts)
+    places = torch.arange(len(query_indices), device=keys.device) + shifts[query_indices]
+    return query_indices, order[places]
 
 
 def _sums(values: Tensor, slots: Tensor, count: int) -> Tensor:

@@ -19,6 +19,13 @@ _HIDDEN_UNITS = 32
 _REWEIGHTING_UNITS = 16
 
 
+class _Tanh(nn.Module):
+    """On AMD's CPUs, torch's own tanh takes ten times as long as its sigmoid."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return 2 * (2 * x).sigmoid() - 1
+
+
 class Gate(nn.Module):
     """Up to a common factor, every token's probability p becomes `q = p exp(bias)`.
 
@@ -30,14 +37,14 @@ class Gate(nn.Module):
         super().__init__()
         self.reweighting = nn.Sequential(
             nn.Linear(COUNT_FEATURES, _REWEIGHTING_UNITS),
-            nn.Tanh(),
+            _Tanh(),
             nn.Linear(_REWEIGHTING_UNITS, 1),
         )
         self.layers = nn.Sequential(
             nn.Linear(FEATURES, _HIDDEN_UNITS),
-            nn.Tanh(),
+            _Tanh(),
             nn.Linear(_HIDDEN_UNITS, _HIDDEN_UNITS),
-            nn.Tanh(),
+            _Tanh(),
             nn.Linear(_HIDDEN_UNITS, 2),
         )
 

@@ -129,7 +129,8 @@ class PredictionCache(LogitsPart):
                 states = hidden[piece].float()
                 if observer and row.written >= silent_tokens:
                     contexts = context_hashes(row.after_history(ids[piece]))
-                    candidates = find_candidates(row.entries(), row.keys_of(states), contexts, prediction)
+                    queries = row.keys_of(states)
+                    candidates = find_candidates(row.entries(), queries, contexts, prediction, model.config.backend)
                     observer(piece, prediction, candidates)
                 if frozen:
                     row.pass_over(ids[piece])

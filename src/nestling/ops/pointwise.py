@@ -96,5 +96,16 @@ def softmax_summary(logits: Tensor, backend: str = "auto") -> SoftmaxSummary:
     return SoftmaxSummary(log_totals, entropies, logs.amax(1), chances.sum(0))
 
 
+@torch.no_grad()
+def top_k(x: Tensor, count: int, backend: str = "auto") -> tuple[Tensor, Tensor]:
+    """The `count` largest values of each row of x [T,N], in falling order, and their columns."""
+    if not (_is_native(backend, x) and x.dtype == torch.float32 and len(x) and count):
+        return x.topk(count)
+    values = x.new_empty(len(x), count)
+    columns = torch.empty_like(values, dtype=torch.long)
+    run_kernel("top_k", {"x": x.detach(), "values": values, "columns": columns})
+    return values, columns
+
+
 def _is_native(backend: str, x: Tensor) -> bool:
     return resolve_backend(backend, x.device, x.dtype) == "native"

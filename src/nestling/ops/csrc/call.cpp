@@ -64,6 +64,7 @@ void Call::run(const std::string& kernel) const {
       {"cross_entropy_backward", cross_entropy_backward},
       {"cross_entropy_in_place", cross_entropy_in_place},
       {"softmax_summary", softmax_summary},
+      {"top_k", top_k},
       {"transpose", transpose_matrix},
       {"window_attention", window_attention},
       {"window_attention_backward", window_attention_backward},

@@ -91,6 +91,7 @@ void rms_norm(const Call&), rms_norm_backward(const Call&);
 void swiglu(const Call&), swiglu_backward(const Call&);
 void cross_entropy(const Call&), cross_entropy_backward(const Call&), cross_entropy_in_place(const Call&);
 void softmax_summary(const Call&);
+void top_k(const Call&);
 void transpose_matrix(const Call&);
 void window_attention(const Call&), window_attention_backward(const Call&);
 void int8_quantise(const Call&), int8_linear(const Call&), int8_linear_transposed(const Call&);
