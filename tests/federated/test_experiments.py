@@ -7,12 +7,13 @@ from random import Random
 import pytest
 
 from nestling.errors import InputError
-from nestling.federated import page
+from nestling.federated import Plan, page
 from nestling.federated.experiments import datasets, running
 from nestling.federated.experiments.arms import arm_grids, edges, trial_plan
 from nestling.federated.experiments.needles import ALL_TEMPLATES, with_letters
 from nestling.federated.experiments.results import ArmScores, ExperimentResults, tables
 from nestling.federated.local_training import LocalTrainer
+from nestling.federated.plan import starting_plan
 from nestling.training.config_file import read_config_file
 
 RECIPES = Path(__file__).parents[2] / "recipes/federated"
@@ -74,8 +75,13 @@ def test_the_right_letter_lists_the_right_value_and_follows_no_pattern(template)
     assert letters == set("ABCD")
 
 
+def test_the_arm_fednl_is_the_default_federation():
+    assert Plan.of(**trial_plan("fednl", {}, {})) == starting_plan()
+
+
 def test_short_rounds_do_the_work_of_the_plans_own():
-    assert trial_plan("fednl_short", {"rounds": 3, "epochs": 2}, {}) == {"rounds": 15, "epochs": 0.4, "steps": None}
+    assert trial_plan("fednl_short", {"rounds": 3, "epochs": 2}, {}) == {"rounds": 30, "epochs": 0.2, "steps": None}
+    assert trial_plan("central", {"rounds": 3, "epochs": 2}, {}) == {"rounds": 1, "epochs": 6, "steps": None}
     assert trial_plan("fednl", {"steps": 12}, {"round_parts": 4})["steps"] == 3
     assert edges({"lr": [1, 2, 3], "seed": [0], "penalty": [1, 2]}, {"lr": 2, "seed": 0, "penalty": 2}) == ["penalty"]
 
@@ -99,7 +105,7 @@ def test_a_faulty_grid_is_refused(tune, named):
 @pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_result_and_a_wider_grid_keeps_its_trials(cli, words, monkeypatch):
     def command(rates, out):
-        flags = ["--arms", "fednl", "--window", 8, "--set", "graft.memory_features=16", "--json"]
+        flags = ["--arms", "fednl_plain", "--window", 8, "--set", "graft.memory_features=16", "--json"]
         return words("needles", *flags, "--set", f"tune.all.lr={json.dumps(rates)}", out=out)
 
     def stop_at(owner, name, stop):

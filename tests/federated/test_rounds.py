@@ -13,6 +13,7 @@ from nestling.errors import InputError, RunFailed
 from nestling.federated import Privacy, direct, federate_directly, page
 from nestling.federated.client_app import SiteApp
 from nestling.federated.local_training import LocalTrainer
+from nestling.federated.plan import starting_plan
 from nestling.federated.site import Site
 from tests.federated.conftest import GRAFT, PLAN, SECRET, sent_updates, shared_weights, weighted_mean
 from tests.graft.tiny import save_pretrained
@@ -240,6 +241,33 @@ def test_the_server_optimiser_follows_its_formula_across_a_resume(run, tmp_path)
     run(steps=1, resume=True)
     expected = first + 2 * (mean(2) - first) + 0.5 * (first - start)
     assert np.abs(shared_weights(tmp_path / "out") - expected).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("given", "rounds", "epochs", "momentum"),
+    [
+        ({"rounds": None}, 20, 0.1, 0.7),
+        ({"server_momentum": 0}, 20, 0.1, 0),
+        ({"server_lr": 2}, 20, 0.1, 0),
+        ({"drift_correction": True}, 20, 0.1, 0),
+        ({"rounds": 3}, 3, 1, 0),
+        ({"steps": 5}, 2, 1, 0),
+        ({"epochs": 0.5}, 2, 0.5, 0),
+        ({"method": "fedavg"}, 2, 1, 0),
+    ],
+)
+def test_only_a_schedule_that_is_left_open_has_short_rounds(given, rounds, epochs, momentum):
+    plan = starting_plan(**given)
+    assert (plan.rounds, plan.epochs, plan.server_momentum) == (rounds, epochs, momentum)
+
+
+@pytest.mark.slow
+def test_the_default_schedule_is_kept_on_resuming(run, clients):
+    options = {"sites": clients[1:], "rounds": None, "steps": None}
+    first, results = run(alone=True, **options)
+    assert first.rounds == 20 and all(one.federated.loss < one.start.loss for one in results.values())
+    second, _ = run(resume=True, **options | {"rounds": 21})
+    assert (second.rounds, second.terms.plan.epochs, second.terms.plan.server_momentum) == (21, 0.1, 0.7)
 
 
 @pytest.mark.slow

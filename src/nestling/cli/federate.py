@@ -25,8 +25,8 @@ app = typer.Typer(help="Train one graft at several sites, whose text stays where
 _RECIPE_KEYS = {"arms": list, "sizes": dict, "tune": dict}  # what an experiment's --config may hold besides the plan
 
 Out = Annotated[Path, Option(metavar="DIR", help="The folder for the graft and the report.")]
-Rounds = Annotated[int | None, Option(help="Rounds of averaging (2 by default).")]
-Steps = Annotated[int | None, Option(help="A site's steps in a round (one epoch by default).")]
+Rounds = Annotated[int | None, Option(help="Rounds of one epoch each, instead of two epochs in 20 short rounds.")]
+Steps = Annotated[int | None, Option(help="A site's steps in each of --rounds, which are then 2 by default.")]
 Rate = Annotated[float | None, Option(help="The peak learning rate of the memory.")]
 Method = Annotated[str | None, Option(help="fednl (the default), fedavg, fedprox, ffa_lora, fedssi or fedala.")]
 Share = Annotated[str | None, Option(help="all (the default), or gates: LoRA then stays at each site.")]
@@ -209,7 +209,7 @@ def experiment(
     arms: Annotated[str | None, Option(help="What to compare: start,fednl,fedavg,central,alone,mag,...")] = None,
     paper: Annotated[bool, Option("--paper", help="The paper's numbers of examples and lengths.")] = False,
     size: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Such as rows=20 or tests.1024=5.")] = None,
-    rounds: Rounds = None,
+    rounds: Annotated[int | None, Option(help="Rounds of one epoch, which some arms split into shorter ones.")] = None,
     lr: Rate = None,
     seed: Seed = None,
     window: Window = None,

@@ -77,7 +77,7 @@ class LocalTrainer:
         optimizer = torch.optim.AdamW([group for group in groups if group["params"]], weight_decay=0.0, fused=True)
         if proximal:
             proximal.attach(optimizer, self.trained)
-        steps = steps or self._steps_in_a_round(len(examples))
+        steps = steps or self.steps_in_a_round(len(examples))
         if drift:
             drift.attach(optimizer, self.trained, steps)
         settings = LoopSettings(
@@ -86,12 +86,12 @@ class LocalTrainer:
         with TemporaryDirectory() as folder:
             checkpoint = Path(folder, "state.safetensors")
             log = Path(folder, "log.jsonl")
-            job = _EpochJob(self, examples, round_, self._steps_in_a_round(len(examples)))
+            job = _EpochJob(self, examples, round_, self.steps_in_a_round(len(examples)))
             loop = Loop(self.model, job, settings, checkpoint, log, optimizers=[optimizer])
             loop.run(silent)
             return copy_of(self.model), fmean(record["loss"] for record in read_log(loop.log))
 
-    def _steps_in_a_round(self, examples: int) -> int:
+    def steps_in_a_round(self, examples: int) -> int:
         needed = round(self.plan.epochs * examples / self.plan.batch_size, 9)  # 0.1 * 30 is just above 3 in floats.
         return self.plan.steps or max(1, math.ceil(needed))
 

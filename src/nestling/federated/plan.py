@@ -1,6 +1,6 @@
 """What the server decides for a federation, and tells every site."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from nestling.errors import InputError, check_choice
@@ -11,7 +11,11 @@ METHODS = ("fednl", "fedavg", "fedprox", "ffa_lora", "fedssi", "fedala")
 STRATEGIES = ("mean", "median", "trimmed_mean", "krum", "multikrum", "bulyan")
 LONGEST_EXAMPLE = 1 << 15
 CHANGEABLE_ON_RESUME = ("rounds", "quorum", "timeout", "wait", "max_examples", "max_loss_rise", "secure_aggregation")
+SHORT_ROUNDS = 10
+"""By default, each of two epochs is split into so many rounds. docs/results.md has the measurements behind this."""
+SERVER_MOMENTUM = 0.7
 
+_SCHEDULE = {"rounds", "steps", "epochs"}
 _RANGES = {
     **dict.fromkeys(("rounds", "batch_size", "quorum"), (1, 10_000)),
     **dict.fromkeys(("lr", "lora_lr"), (1e-9, 10)),
@@ -80,3 +84,19 @@ class Plan:
         if (self.quorum or 0) > sites:
             raise InputError(f"--quorum {self.quorum} is more than the {sites} sites")
         return self.quorum or max(least, sites // 2 + 1)
+
+
+def starting_plan(**settings: Any) -> Plan:
+    """The plan of a new federation. If `settings` leave its schedule open, it has many short rounds.
+
+    An average of long rounds dilutes what each site learned, and the server's momentum makes up for what is left
+    of that. The baselines stay as their papers have them.
+    """
+    plan = Plan.of(**settings)
+    given = {name for name, value in settings.items() if value is not None}
+    if given & _SCHEDULE or plan.method != "fednl":
+        return plan
+    plan = replace(plan, rounds=plan.rounds * SHORT_ROUNDS, epochs=plan.epochs / SHORT_ROUNDS)
+    if plan.drift_correction or given & {"server_lr", "server_momentum"}:
+        return plan
+    return replace(plan, server_momentum=SERVER_MOMENTUM)

@@ -15,7 +15,7 @@ import torch
 
 from nestling.errors import InputError
 from nestling.federated.messages import TRAIN, Terms
-from nestling.federated.plan import CHANGEABLE_ON_RESUME, Plan
+from nestling.federated.plan import CHANGEABLE_ON_RESUME, Plan, starting_plan
 from nestling.federated.secure import policy
 from nestling.federated.weights import (
     WeightLayout,
@@ -121,7 +121,7 @@ class ServerFolder:
         with folder.claimed():
             if not (path / "federation.json").exists():
                 folder.check_unused()
-                plan = Plan.of(**given)
+                plan = starting_plan(**given)
                 model = starting_graft(source, plan, graft, precision)
                 terms = Terms(uuid.uuid4().hex, model.config.base_fingerprint, model.config.settings(), plan)
                 federation = Federation(terms, WeightLayout(model, plan).size)

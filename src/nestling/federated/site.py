@@ -173,11 +173,9 @@ class Site:
         return self._to_send(_named("received", score))
 
     def train_alone(self) -> Weights:
-        """The weights that the same rounds give on this site's examples only."""
-        weights = self.start
-        for round_ in range(1, self.trainer.plan.rounds + 1):
-            weights, _ = self.trainer.fit(weights, self.examples.train, round_)
-        return weights
+        """The weights that as many steps give on this site's examples only, in one run of the optimiser."""
+        steps = self.trainer.plan.rounds * self.trainer.steps_in_a_round(len(self.examples.train))
+        return self.trainer.fit(self.start, self.examples.train, 1, steps=steps)[0]
 
     def conclude(self, alone: bool = True) -> SiteResult:
         """Compare the federation's result with training alone. This stays at the site."""

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from nestling.errors import InputError, check_choice
-from nestling.federated.plan import METHODS, Plan
+from nestling.federated.plan import METHODS, SERVER_MOMENTUM, SHORT_ROUNDS, Plan
 
 PAPER_RANK = 16
 BASELINES = METHODS[1:]
@@ -17,7 +17,8 @@ _EVERY_ARM = "all"
 _MOST_TRIALS = 100
 _LORA = {"lora_rank": PAPER_RANK}
 _GATE = {"memory": "mag", "window": None, **_LORA}
-_SHORT_ROUNDS = {ROUND_PARTS: 5}
+_SHORT_ROUNDS = {ROUND_PARTS: SHORT_ROUNDS}
+_DEFAULT = _SHORT_ROUNDS | {"server_momentum": SERVER_MOMENTUM}
 
 Grid = dict[str, list[Any]]
 """The values to try for each setting."""
@@ -38,16 +39,16 @@ class FederatedArm(NamedTuple):
 ARMS = {
     "start": FederatedArm({}, {}, "none"),
     "backbone": FederatedArm({"method": "fedavg"}, _LORA, "none"),  # An untrained LoRA changes nothing.
-    "fednl": FederatedArm({}, {}),
+    "fednl": FederatedArm(_DEFAULT, {}),
     "central": FederatedArm({}, {}, "pooled"),
     "alone": FederatedArm({}, {}, "alone"),
+    "fednl_plain": FederatedArm({}, {}),
     "fednl_short": FederatedArm(_SHORT_ROUNDS, {}),
     "fednl_server_lr": FederatedArm({"server_lr": 2.0}, {}),
-    "fednl_momentum": FederatedArm(_SHORT_ROUNDS | {"server_momentum": 0.7}, {}),
     "fednl_drift": FederatedArm(_SHORT_ROUNDS | {"drift_correction": True}, {}),
-    "fednl_personal": FederatedArm({"personal_steps": 15}, {}),
-    "fednl_lora": FederatedArm({}, _LORA),
-    "fednl_gates": FederatedArm({"share": "gates"}, _LORA),
+    "fednl_personal": FederatedArm(_DEFAULT | {"personal_steps": 15}, {}),
+    "fednl_lora": FederatedArm(_DEFAULT, _LORA),
+    "fednl_gates": FederatedArm(_DEFAULT | {"share": "gates"}, _LORA),
     **{method: FederatedArm({"method": method}, _LORA) for method in BASELINES},
     "mag": FederatedArm({}, _GATE),
     "mag_frozen_lora": FederatedArm({}, _GATE | {"lora_rank": None}),
@@ -98,4 +99,8 @@ def trial_plan(arm: str, plan: Mapping[str, Any], point: Mapping[str, Any]) -> d
         settings["epochs"] = whole.epochs / parts
         settings["steps"] = whole.steps and math.ceil(whole.steps / parts)
         Plan.of(**settings)
+    elif ARMS[arm].sites in ("pooled", "alone"):  # With nothing to average, rounds would only restart the optimiser.
+        settings["rounds"] = 1
+        settings["epochs"] = whole.epochs * whole.rounds
+        settings["steps"] = whole.steps and whole.steps * whole.rounds
     return settings
