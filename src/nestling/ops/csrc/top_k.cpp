@@ -20,7 +20,7 @@ struct Found {
   }
 };
 
-// Column j belongs to group j % groups. A NaN counts as the lowest value.
+// Column j belongs to group j % groups.
 void find_maxima(const float* row, Index width, Index groups, float* maxima) {
   std::fill_n(maxima, groups, kLowest);
   for (Index first = 0; first < width; first += groups) {
@@ -44,6 +44,18 @@ float find_bound(const float* values, Index n, Index count) {
   return low;
 }
 
+// Writes the values that reach `bound` from `found` on, and returns their end. A NaN counts as the lowest value.
+Found* collect(const float* row, Index width, const float* maxima, Index groups, float bound, Found* found) {
+  for (Index group = 0; group < groups; ++group) {
+    if (maxima[group] < bound) continue;
+    for (Index j = group; j < width; j += groups) {
+      const float value = std::max(kLowest, row[j]);
+      if (value >= bound) *found++ = {value, j};
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 void top_k(const Call& call) {
@@ -63,15 +75,9 @@ void top_k(const Call& call) {
     for (Index row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
       const float* own = x + row * width;
       find_maxima(own, width, groups, maxima);
-      const float bound = find_bound(maxima, groups, count);
-      Found* end = found;
-      for (Index group = 0; group < groups; ++group) {
-        if (maxima[group] < bound) continue;
-        for (Index j = group; j < width; j += groups) {
-          const float value = std::max(kLowest, own[j]);
-          if (value >= bound) *end++ = {value, j};
-        }
-      }
+      Found* end = collect(own, width, maxima, groups, find_bound(maxima, groups, count), found);
+      // On NEON a NaN spreads to its group's maximum, and can spoil the bound.
+      if (end - found < count) end = collect(own, width, maxima, groups, kLowest, found);
       std::sort(found, end);
       for (Index place = 0; place < count; ++place) {
         values[row * count + place] = own[found[place].column];
