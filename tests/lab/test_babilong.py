@@ -1,22 +1,27 @@
 """Training for BABILong: its stories, its examples, and the command."""
 
 import json
+import math
 import re
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from random import Random
 
 import numpy as np
 import pytest
+import torch
 
 from nestling import lab, memory
-from nestling.data.babi import Story
-from nestling.data.corpus import Text
+from nestling.data.babi import Story, question_prompt
+from nestling.data.corpus import Corpus, Text
 from nestling.lab.babilong.examples import Examples, Filler
+from nestling.lab.babilong.job import BabilongJob
+from nestling.lab.babilong.run import write_corpus
 from nestling.lab.babilong.stories import TASKS, tell
 from nestling.lab.babilong.vocabulary import UNKNOWN_WORD, task_words, word_tokenizer
 from nestling.labels import UNSCORED
-from nestling.training.curricula import LengthCurriculum
+from nestling.progress import silent
+from nestling.training.curricula import draw_length
 from nestling.training.metrics_log import read_log
 from nestling.training.sizing import model_config
 from tests.training.small_run import TEXT, contents, weights
@@ -63,8 +68,9 @@ def solve(facts, question):
             person, verb, thing = re.fullmatch(r"(\w+) (.*) the (\w+)(?: there)?\.", fact).groups()
             if verb in ("discarded", "dropped", "left", "put down"):
                 assert holders.pop(thing) == person
+                answers[f"Who has the {thing}?"] = "nobody"
             else:
-                holders[thing] = person
+                holders[thing] = answers[f"Who has the {thing}?"] = person
                 if person in rooms and thing not in trails:
                     trails[thing] = [rooms[person]]
     for thing, trail in trails.items():
@@ -91,8 +97,9 @@ def test_every_answer_follows_from_the_facts_and_every_word_is_known(task, token
         facts = []
         for event in tell(task, random):
             facts.append(event.fact)
-            for question in event.questions:
+            for question in chain(event.questions, *event.easier):
                 assert solve(facts, question.text) == question.answer
+                assert UNKNOWN_WORD not in tokenizer.tokenize(f"{question_prompt(question.text)} {question.answer}")
                 asked += 1
         assert UNKNOWN_WORD not in tokenizer.tokenize(" ".join(facts))
     assert asked > 50
@@ -106,7 +113,7 @@ def test_a_target_is_the_latest_place_of_the_person_who_is_asked_for(length, exa
         assert targets.max() != UNSCORED
         for place in np.flatnonzero(targets != UNSCORED):
             text = tokenizer.decode(inputs[: place + 1].tolist())
-            person = re.search(r"question : where is (\w+) \? answer : \1 is in the$", text)[1]
+            person = re.search(r"(\w+) is in the$", text)[1]
             rooms = re.findall(rf"{person} \w+ (?:back )?to the (\w+) \.", text)
             assert tokenizer.decode([targets[place]]) == rooms[-1]
     assert (examples.generated("qa1", 8, length, [0]).inputs == batch.inputs).all()
@@ -135,15 +142,33 @@ def test_lookalikes_get_their_share_of_the_draws(examples):
     assert np.isin(ids, examples.encode("garden")).sum() / len(starts) == pytest.approx(0.6 + 0.4 / 4, abs=0.03)
 
 
-def test_the_length_doubles_only_after_a_run_of_good_batches():
-    curriculum = LengthCurriculum(64, 200, pass_accuracy=0.95)
-    lengths = []
-    for accuracy in [0.9] * 50 + [1.0] * 50:
-        curriculum.observe(accuracy)
-        lengths.append(curriculum.length)
-    assert set(lengths[:52]) == {64}
-    assert list(dict.fromkeys(lengths)) == [64, 128, 200]
-    assert lengths.count(128) > 10
+@pytest.mark.parametrize(
+    ("length", "share", "shortest", "longest"),
+    [(4096, 0.0, 64, 128), (4096, 0.5, 256, 1024), (4096, 1.0, 256, 4096), (100, 1.0, 64, 100)],
+)
+def test_lengths_grow_from_a_few_facts_to_long_gaps_and_short_ones_never_stop(length, share, shortest, longest):
+    curriculum = lab.BabilongSettings.of(length=length).curriculum()
+    random = np.random.default_rng(0)
+    lengths = [draw_length(curriculum, share, random) for _ in range(500)]
+    assert shortest <= min(lengths) < 1.05 * shortest
+    assert 0.95 * longest < max(lengths) <= longest
+
+
+def test_a_task_has_its_own_defaults_which_options_override():
+    settings = lab.BabilongSettings.of(task="qa2", minutes=1.0, config={"hidden_size": 96})
+    assert settings.steps is None
+    assert (settings.config["hidden_size"], settings.config["num_hidden_layers"]) == (96, 2)
+    assert lab.BabilongSettings.of().config["num_hidden_layers"] == 1
+
+
+@pytest.mark.parametrize(("size", "is_kept"), [(3.0, True), (1e9, False), (math.inf, False), (math.nan, False)])
+def test_a_gradient_that_has_exploded_is_dropped(size, is_kept, tmp_path):
+    write_corpus(tmp_path, Text.of([TEXT]), 300, silent)
+    model = torch.nn.Linear(1, 1)
+    job = BabilongJob(model, Corpus.open(tmp_path), lab.BabilongSettings.of())
+    model.weight.grad = torch.tensor([[size]])
+    job.release(0)
+    assert model.weight.grad.item() == (size if is_kept else 0)
 
 
 @pytest.mark.parametrize("mixer", [*memory.names(), ["hope", "retnet"]], ids=str)
@@ -157,7 +182,7 @@ def test_every_convolution_spans_a_fact(mixer):
 @pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_weights(tmp_path):
     (tmp_path / "book.txt").write_text(TEXT)
-    options = SMALL | {"pass_accuracy": 0.0, "length": 256, "save_every": 2}
+    options = SMALL | {"length": 256, "save_every": 2}
 
     def stop(description, share):
         if description.startswith("step 3"):
@@ -168,14 +193,18 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path):
         lab.train_babilong(tmp_path / "book.txt", out=tmp_path / "parts", progress=stop, **options)
     lab.train_babilong(out=tmp_path / "parts", resume=True)
     assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
-    assert [record["length"] for record in read_log(tmp_path / "parts/log.jsonl")] == [64, 128, 256, 256, 256, 256]
+    whole, parts = (
+        [record["length"] for record in read_log(tmp_path / run / "log.jsonl")] for run in ("whole", "parts")
+    )
+    assert parts == whole
+    assert len(set(parts)) > 3
 
 
 def test_the_folder_is_scored_at_more_tokens_than_the_books_have(cli):
     write_questions("qa1_test.txt", 2)
     flags = ["--steps=2", "--length=64", "--set=hidden_size=8", "--set=mixer_options.conv_size=5"]
     assert cli("lab", "babilong", "text.txt", "--out=model", *flags, "--json").json()["steps"] == 2
-    assert json.loads(Path("model/config.json").read_text())["mixer_options"] == {"conv_size": 5}
+    assert json.loads(Path("model/config.json").read_text())["mixer_options"]["conv_size"] == 5
     scored = cli("eval", "babilong", "model", "text.txt", "--questions=qa1_test.txt", "--lengths=9000", "--trials=2")
     assert re.search(r"qa1 +9,000 +model +2 ", scored.out)
     assert "repeated" in scored.err
@@ -210,8 +239,8 @@ def test_a_model_learns_qa1_and_answers_beyond_its_training_length(cli):
     write_questions("qa1_test.txt", 40)
     Path("unseen.txt").write_text(TEXT[16_000:])
     Path("book.txt").write_text(TEXT[:16_000])
-    flags = ["--mixer=gated_delta", "--steps=400", "--length=512", "--json"]
-    assert cli("lab", "babilong", "book.txt", "--out=model", *flags).json()["reached_length"] == 512
+    flags = ["--mixer=gated_delta", "--steps=800", "--length=512", "--json"]
+    assert cli("lab", "babilong", "book.txt", "--out=model", *flags).json()["valid_accuracy"] >= 0.9
     flags = ["--questions=qa1_test.txt", "--lengths=2048", "--trials=40", "--json"]
     (score,) = cli("eval", "babilong", "model", "unseen.txt", *flags).json()["scores"]
     assert score["accuracy"] >= 0.9

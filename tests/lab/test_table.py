@@ -2,6 +2,7 @@
 
 import json
 import math
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from nestling import lab, memory
 from nestling.lab.memory_table import columns
 from nestling.lab.memory_table.plan import TablePlan
 from nestling.lab.memory_table.tuning import RateSearch
+from nestling.memory import registry
 from nestling.training.config_file import read_config_file
 from nestling.training.sizing import count_parameters, model_config
 from tests.lab.test_babilong import write_questions
@@ -63,7 +65,9 @@ def test_every_memory_gets_a_row_of_the_same_state_and_parameters():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [None, *sorted((ROOT / "recipes/table").glob("*.toml"))], ids=str)
-def test_the_default_table_and_the_recipes_are_sound(path):
+def test_the_default_table_and_the_recipes_are_sound(path, monkeypatch):
+    monkeypatch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
+    runpy.run_path(str(ROOT / "recipes/table/first_hope.py"))
     plan = TablePlan.of(read_config_file(path) if path else {})
     rows = plan.create_rows()
     assert len(rows) > 1
@@ -75,17 +79,17 @@ def test_the_default_table_and_the_recipes_are_sound(path):
 def test_validation_chooses_the_rate_and_differences_are_paired_by_seed(tmp_path, monkeypatch):
     def fit(terms, folder, progress):
         trial = terms["trial"]
-        best = 0.027 if trial["arm"] == "memory:delta" else 0.003
+        best = 0.09 if trial["arm"] == "memory:delta" else 0.01
         accuracy = 0.1 * trial["seed"] + trial["lr"]  # The test score would choose the highest rate.
         return {"scores": {"valid": -abs(math.log(trial["lr"] / best)), "accuracy": accuracy}}
 
     monkeypatch.setattr(columns, "fit", fit)
     found = lab.table(out=tmp_path, memories=["delta", "oja"], only=["mqar"], against="oja")
     delta, oja = (row.entries["mqar"] for row in found.rows)
-    assert (delta.rate, list(delta.valid_by_rate)) == (0.027, [0.001, 0.003, 0.009, 0.027, 0.081])
-    assert oja.scores == pytest.approx([0.003, 0.103, 0.203])
-    assert oja.interval == pytest.approx((0, 0.103 + 0.2484), abs=1e-4)
-    assert delta.gap_interval == pytest.approx((0.024, 0.024))
+    assert (delta.rate, list(delta.valid_by_rate)) == (0.09, [0.003333, 0.01, 0.03, 0.09, 0.27])
+    assert oja.scores == pytest.approx([0.01, 0.11, 0.21])
+    assert oja.interval == pytest.approx((0, 0.11 + 0.2484), abs=1e-4)
+    assert delta.gap_interval == pytest.approx((0.08, 0.08))
     assert oja.gap is None
 
 

@@ -245,3 +245,24 @@ def test_a_new_memory_passes_gradient_across_a_long_gap(name):
     layer = memory.create(name, 32, 2)
     assert reach(layer) > 1e-5
     assert not layer.start_decay(0.5) or reach(layer) < 1e-12
+
+
+def test_a_new_hope_passes_a_steady_gradient_along_thousands_of_tokens():
+    """With stronger first writes, the projections' memories amplify small differences without bound."""
+
+    def gradient_norm(length, **options):
+        torch.manual_seed(0)
+        layer = memory.create("hope", 32, 2, **options)
+        words = torch.randn(50, 32)
+        x = words[torch.randint(50, (1, length))]
+        (layer(x)[0] * torch.randn_like(x)).mean().backward()
+        return torch.nn.utils.get_total_norm([weight.grad for weight in layer.parameters()])
+
+    assert gradient_norm(8192) < gradient_norm(256)
+    assert not gradient_norm(8192, start_rates=(0.9, 0.9)) < 1000 * gradient_norm(256)
+
+
+@pytest.mark.parametrize("rates", [0.5, (0.5,), (0.5, 1), (0, 0.5), "ab"])
+def test_hope_refuses_start_rates_that_are_not_two_shares(rates):
+    with pytest.raises(InputError, match="start_rates"):
+        memory.create("hope", 8, 2, start_rates=rates)

@@ -130,7 +130,9 @@ def babilong(
     files: Annotated[list[Path] | None, Argument(help="Books to put between the facts, or folders of them.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     config_file: ConfigFile = None,
-    task: Annotated[str | None, Option(help="qa1 (the default), qa2, qa3, qa4 or qa5.")] = None,
+    task: Annotated[
+        str | None, Option(help="qa1 (the default), qa2, qa3, qa4 or qa5. Each has its own budget.")
+    ] = None,
     mixer: Annotated[str | None, Option(help="hope (the default), any other memory, or a list of them.")] = None,
     levels: Levels = None,
     config: Assignments = None,
@@ -158,7 +160,7 @@ def babilong(
         print_json(asdict(result))
     else:
         say(f"Trained {result.parameters:,} parameters on {result.tokens:,} tokens in {result.steps:,} steps.")
-        say(f"The curriculum reached {result.reached_length:,} tokens. Validation: {result.valid_accuracy:.1%} right.")
+        say(f"Validation: {result.valid_accuracy:.1%} right.")
         say(f"The model and its log are in {out}")
 
 

@@ -12,6 +12,7 @@ _LINE = re.compile(r"([0-9]+)\s+([^?]+)(?:\?\s*([^\s].*?)(?:\s+([0-9 ]+))?)?")
 _OPENINGS = {
     r"Where is (.+)\?": r"\1 is in the",
     r"Where was (.+) before (.+)\?": r"Before \2, \1 was in the",
+    r"Who has (.+)\?": r"\1 is now with",
 }
 
 
@@ -51,10 +52,14 @@ def read_babi(path: Path) -> list[Story]:
 
 def question_prompt(question: str) -> str:
     """The text that the answer to `question` continues."""
-    prompt = f"Question: {question}\nAnswer:"
+    return f"Question: {question}\nAnswer: {answer_opening(question)}".rstrip()
+
+
+def answer_opening(question: str) -> str:
+    """The words that lead up to the answer, such as "Mary is in the". Some kinds of question have none."""
     for pattern, opening in _OPENINGS.items():
         match = re.fullmatch(pattern, question)
         if match:
             words = match.expand(opening)
-            prompt += f" {words[0].upper()}{words[1:]}"
-    return prompt
+            return words[0].upper() + words[1:]
+    return ""

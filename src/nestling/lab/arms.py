@@ -10,6 +10,7 @@ from nestling import memory
 from nestling.errors import InputError
 from nestling.lab.cells import CONV_SIZE, Cell, DeltaCell, LayerCell, MambaCell, RemovalCell
 from nestling.lab.model import AttentionBlock, RecurrentBlock
+from nestling.memory.resized import Resized
 
 CAUSAL_SUFFIX = "_fwd"
 MEMORY_PREFIX = "memory:"
@@ -59,13 +60,25 @@ def memory_name(arm: str) -> str | None:
 
 
 def create_arm(
-    arm: str, dim: int, heads: int | None, causal: bool, add_conv: bool, options: dict[str, Any], backend: str
+    arm: str,
+    dim: int,
+    heads: int | None,
+    causal: bool,
+    add_conv: bool,
+    options: dict[str, Any],
+    backend: str,
+    mixer_size: int | None = None,
 ) -> BlockFactory:
-    """An arm of width `dim`. `add_conv` gives it a short convolution, if it has none."""
+    """An arm of width `dim`. `add_conv` gives it a short convolution, if it has none.
+
+    With a `mixer_size`, a registered memory has that width, between linear maps from and to `dim`.
+    """
     name = arm.removesuffix(CAUSAL_SUFFIX)
     registered = memory_name(arm)
     if registered:
-        return _memory_arm(registered, dim, heads or 1, add_conv, options, backend)
+        return _memory_arm(registered, dim, heads or 1, add_conv, options, backend, mixer_size)
+    if mixer_size:
+        raise InputError(f"the arm {arm!r} takes no mixer_size; registered memories do")
     if options or (heads and name not in ATTENTION):
         raise InputError(f"the arm {arm!r} takes no {'options' if options else 'heads'}; registered memories do")
     causal = causal or arm.endswith(CAUSAL_SUFFIX)
@@ -82,12 +95,18 @@ def create_arm(
     return BlockFactory(lambda: RecurrentBlock(dim, cell(), mirror=cell(), merged=merged, causal=causal))
 
 
-def _memory_arm(name: str, dim: int, heads: int, add_conv: bool, options: dict[str, Any], backend: str) -> BlockFactory:
+def _memory_arm(
+    name: str, dim: int, heads: int, add_conv: bool, options: dict[str, Any], backend: str, mixer_size: int | None
+) -> BlockFactory:
     options = {"backend": backend} | options
     has_own_conv = "conv_size" in memory.option_names(name)
     if add_conv and has_own_conv:
         options["conv_size"] = CONV_SIZE
-    layer = partial(memory.create, name, dim, heads, **options)
+
+    def layer() -> memory.Memory:
+        created = memory.create(name, mixer_size or dim, heads, **options)
+        return Resized(dim, created) if mixer_size else created
+
     return _layer_arm(layer, dim, add_conv and not has_own_conv, backend)
 
 

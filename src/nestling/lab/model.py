@@ -84,23 +84,37 @@ class AttentionBlock(nn.Module):
 
 
 class LabModel(nn.Module):
-    """Embeddings, blocks and a tied head. The study's diffusion time is always 0.5, so its vector is a learned bias."""
+    """Embeddings, blocks and a tied head. The study's diffusion time is always 0.5, so its vector is a learned bias.
+
+    A `plain` model learns recall in far fewer steps. It adds neither that bias nor positions, and its head is not tied.
+    """
 
     time_features: Tensor
 
-    def __init__(self, task: Probe, dim: int, layers: int, block: Callable[[], nn.Module], positions: bool) -> None:
+    def __init__(
+        self,
+        task: Probe,
+        dim: int,
+        layers: int,
+        block: Callable[[], nn.Module],
+        positions: bool,
+        plain: bool = False,
+    ) -> None:
         super().__init__()
         vocabulary, length = task.shape
         self.answers = vocabulary - task.masked
         self.embed = nn.Embedding(vocabulary, dim)
         self.time = nn.Linear(dim, dim)
         self.norm = nn.LayerNorm(dim)
-        self.positions = nn.Parameter(torch.randn(length, dim)) if positions and task.positions else None
+        has_positions = positions and task.positions and not plain
+        self.positions = nn.Parameter(torch.randn(length, dim)) if has_positions else None
         self.blocks = nn.ModuleList(block() for _ in range(layers))
         self.places = nn.Parameter(torch.randn(length, dim)) if task.bottleneck else None
         self.decoder = (
             nn.Sequential(nn.LayerNorm(dim), _mlp(dim), nn.LayerNorm(dim), _mlp(dim)) if task.bottleneck else None
         )
+        self.head = nn.Linear(dim, self.answers, bias=False) if plain else None
+        self.adds_time = not plain and not isinstance(self.blocks[0], AttentionBlock)
         angles = 0.5 * 1000 ** torch.linspace(0, 1, dim // 2)
         self.register_buffer("time_features", torch.cat([angles.sin(), angles.cos()]), persistent=False)
 
@@ -108,7 +122,7 @@ class LabModel(nn.Module):
         """The logits [N,V] of the N places that `scored` [B,T] marks. The top block computes only their columns."""
         time = self.time(self.time_features)
         columns = scored.any(0).nonzero()[:, 0]
-        offset = torch.zeros_like(time) if isinstance(self.blocks[0], AttentionBlock) else time
+        offset = time if self.adds_time else torch.zeros_like(time)
         x = self.embed(inputs) + (offset if self.positions is None else self.positions[: inputs.shape[1]] + offset)
         for block in self.blocks[:-1]:
             x = block(x, time, _ALL)
@@ -117,4 +131,5 @@ class LabModel(nn.Module):
         else:
             x = self.blocks[-1](x, time, _ALL if len(columns) == x.shape[1] else columns)
         wanted = scored[:, columns]
-        return self.norm(x.flatten(0, 1) if wanted.all() else x[wanted]) @ self.embed.weight[: self.answers].T
+        head = self.embed.weight[: self.answers] if self.head is None else self.head.weight
+        return self.norm(x.flatten(0, 1) if wanted.all() else x[wanted]) @ head.T

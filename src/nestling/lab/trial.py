@@ -18,7 +18,7 @@ from nestling.training.config_file import check_keys, check_types
 from nestling.training.curricula import Curriculum
 
 TASK_SETTINGS = ("pairs", "length", "queries", "depth", "vocabulary", "shuffled")
-_LARGEST = {"width": 4096, "layers": 64}
+_LARGEST = {"width": 4096, "mixer_size": 4096, "layers": 64}
 _KEPT_PER_WIDTH = 8  # activations of a block for each token, at least
 
 
@@ -37,10 +37,12 @@ class Trial:
     curriculum: str = "none"
     width: int
     layers: int
+    mixer_size: int | None = None
     heads: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     causal: bool = False
     add_conv: bool = False
+    plain_model: bool | None = None
     forgetting: float | None = None
     steps: int
     batch_size: int
@@ -70,7 +72,17 @@ class Trial:
     def _check(self, task: Probe) -> None:
         check_types(self)
         check_backend(self.backend)
-        for name in ("width", "layers", "heads", "steps", "batch_size", "lr", "examples", "test_examples"):
+        for name in (
+            "width",
+            "mixer_size",
+            "layers",
+            "heads",
+            "steps",
+            "batch_size",
+            "lr",
+            "examples",
+            "test_examples",
+        ):
             value = getattr(self, name)
             if value is not None and not 0 < value <= _LARGEST.get(name, 1e9):
                 raise InputError(f"{name} must be above 0 and at most {_LARGEST.get(name, 1e9):,.0f}, not {value}")
@@ -104,9 +116,11 @@ class Trial:
         """The untrained model, from torch's current random state."""
         task = self.create_task()
         causal = self.causal or task.causal
-        arm = create_arm(self.arm, self.width, self.heads, causal, self.add_conv, self.options, self.backend)
+        arm = create_arm(
+            self.arm, self.width, self.heads, causal, self.add_conv, self.options, self.backend, self.mixer_size
+        )
         try:
-            model = LabModel(task, self.width, self.layers, arm.block, arm.positions)
+            model = LabModel(task, self.width, self.layers, arm.block, arm.positions, bool(self.plain_model))
         except TypeError as error:
             raise InputError(f"options has a value of the wrong type: {error}") from error
         if self.forgetting is not None:

@@ -20,7 +20,8 @@ class DeepMemory(Memory):
     """Projections and gates around `ops.deep_memory`.
 
     `inputs` gives "q", and either "k" and "v" or one "x" for both. `rate` is the inner step size that training starts
-    from, as a share of the rule's largest. Without `decay` nothing is forgotten. Each token makes `writes` writes.
+    from, as a share of the rule's largest: one for all heads, or one for each. Without `decay` nothing is forgotten.
+    Each token makes `writes` writes.
     """
 
     chunk_settings = ("rule",)
@@ -32,7 +33,7 @@ class DeepMemory(Memory):
         inputs: Inputs,
         rule: ops.DeepRule,
         hidden: int,
-        rate: float,
+        rate: float | list[float],
         momentum: bool,
         backend: str,
         decay: bool = True,
@@ -48,7 +49,7 @@ class DeepMemory(Memory):
         self.rule = rule
         self.backend = rule_backend(rule, check_backend(backend))
         self.stable = not rule.printed
-        self.rate = Gate(dim, heads * writes, logit(rate))
+        self.rate = Gate(dim, heads * writes, list(map(logit, rate)) if isinstance(rate, list) else logit(rate))
         self.decay = Gate(dim, heads, [-logit(forgetting) for forgetting in forgetting_rates(heads)]) if decay else None
         self.momentum = Gate(dim, heads, 0.0) if momentum else None
         self.w_in = nn.Parameter(torch.empty(heads, rule.memories, self.head_dim, hidden))
@@ -59,9 +60,11 @@ class DeepMemory(Memory):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        # On a unit vector, the hidden units get variance one and the output a length near that of the identity path.
-        nn.init.normal_(self.w_in)
-        nn.init.normal_(self.w_out, std=(self.w_out.shape[2] * self.head_dim) ** -0.5)
+        # A unit key's hidden vector starts a little shorter than one, where SiLU is nearly linear and no write is
+        # clipped. Larger hidden units share a positive mean, so that all keys look alike and recall is slow to train.
+        hidden = self.w_in.shape[3]
+        nn.init.normal_(self.w_in, std=(2 / hidden) ** 0.5)
+        nn.init.normal_(self.w_out, std=0.5 * (hidden * self.head_dim) ** -0.5)
         if self.readout is not None:
             nn.init.normal_(self.readout, std=0.1)
 

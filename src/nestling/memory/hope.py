@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from nestling import ops
+from nestling.errors import InputError
 from nestling.memory.deep import DeepMemory
-from nestling.memory.parts import Inputs
+from nestling.memory.parts import Inputs, spread_over_heads
 from nestling.memory.registry import register
 
 
@@ -17,11 +18,13 @@ class Hope(DeepMemory):
         momentum: add momentum to the inner optimiser.
         decay: let the memories forget.
         adaptive: which of q, k, v, rate and decay come from memories. By default all but q.
-        shared_input: feed the key's and the value's memory one projection of the token, as (83) does. Otherwise each
-            has its own.
+        shared_input: feed the key's and the value's memory one projection of the token, as (83) does. By default each
+            has its own, whose convolution lets a key come from another token than its value.
         chunk_size, projection_chunk_size, erase, self_target, read, max_rate, loss, huber_limit, printed: see
             `ops.DeepRule`.
         conv_size: the window of the convolutions.
+        start_rates: the inner steps of the first and the last head when training starts, as shares of `max_rate`.
+            Larger ones learn recall sooner, but at 0.5 a new layer's gradients explode over thousands of tokens.
     """
 
     def __init__(
@@ -35,7 +38,7 @@ class Hope(DeepMemory):
         momentum: bool = False,
         erase: bool = True,
         self_target: bool = True,
-        shared_input: bool = True,
+        shared_input: bool = False,
         read: str = "token",
         max_rate: float = 1.0,
         conv_size: int = 4,
@@ -44,8 +47,15 @@ class Hope(DeepMemory):
         loss: str = "l2",
         huber_limit: float = 0.1,
         printed: Sequence[str] = (),
+        start_rates: Sequence[float] = (0.2, 0.2),
     ) -> None:
         size = self.head_size(dim, heads)
+        if (
+            not isinstance(start_rates, list | tuple)
+            or len(start_rates) != 2
+            or not all(0 < x < 1 for x in start_rates)
+        ):
+            raise InputError(f"start_rates must be two numbers between 0 and 1, not {start_rates!r}")
         if adaptive is None:
             adaptive = ("k", "v", "rate", "decay") if decay else ("k", "v", "rate")
         rule = ops.DeepRule(
@@ -62,4 +72,5 @@ class Hope(DeepMemory):
         )
         inputs = Inputs(dim, heads, conv_size, backend, unit="qx" if shared_input else "qkv")
         hidden = size if hidden is None else hidden
-        super().__init__(dim, heads, inputs, rule, hidden, rate=0.1, momentum=momentum, backend=backend, decay=decay)
+        rates = spread_over_heads(start_rates[0], start_rates[1], heads)
+        super().__init__(dim, heads, inputs, rule, hidden, rate=rates, momentum=momentum, backend=backend, decay=decay)

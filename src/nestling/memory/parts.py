@@ -18,9 +18,14 @@ SHORTEST_MEMORY = 64
 LONGEST_MEMORY = 4096
 
 
+def spread_over_heads(first: float, last: float, heads: int) -> list[float]:
+    """A value for each head, evenly spaced on a log scale. A single head gets the `first`."""
+    return [first * (last / first) ** (head / max(1, heads - 1)) for head in range(heads)]
+
+
 def forgetting_rates(heads: int) -> list[float]:
-    """Return the share of its state that each head initially forgets per token, evenly spaced on a log scale."""
-    return [(LONGEST_MEMORY / SHORTEST_MEMORY) ** (head / max(1, heads - 1)) / LONGEST_MEMORY for head in range(heads)]
+    """Return the share of its state that each head initially forgets per token."""
+    return spread_over_heads(1 / LONGEST_MEMORY, 1 / SHORTEST_MEMORY, heads)
 
 
 def logit(p: float) -> float:

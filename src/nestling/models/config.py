@@ -15,6 +15,7 @@ from nestling.engine.loading import TRAINED_TYPE
 from nestling.errors import InputError, check_choice, check_count
 from nestling.memory.first_defaults import FIRST_DEFAULTS
 from nestling.memory.registry import option_defaults
+from nestling.memory.resized import Resized
 
 WIRINGS = ("dealt", "sequential", "nested", "independent")
 HOPE_ATTENTION = "hope_attention"
@@ -27,6 +28,8 @@ class NestlingConfig(LevelConfig):
         mixer: one of `nestling.memory.names()`, or a list that repeats up the stack. Each gets `chunk_size`,
             `hidden`, `window` and `backend`. "hope_attention" is "attention", with levels required.
         mixer_options: the mixer's other options. With a list of mixers, a dict of options for each name.
+        mixer_size: the width of the memories, between linear maps from and to `hidden_size`. By default they have
+            `hidden_size` itself, and no such maps.
         intermediate_size: the MLP's width. By default 8/3 of `hidden_size`, rounded up to a multiple of 32.
         levels: see `LevelConfig`, also for the `level_` settings.
         level_wiring: "dealt" gives each adapted block's one MLP to a level in turn. The others give such a block an
@@ -79,6 +82,7 @@ class NestlingConfig(LevelConfig):
         mixer_defaults: dict[str, dict[str, Any]] | None = None,
         prediction_cache: int = 0,
         prediction_gate: str | None = None,
+        mixer_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -98,6 +102,7 @@ class NestlingConfig(LevelConfig):
         check_count("hidden_size", hidden_size)
         self.mixer = tuple(mixer) if isinstance(mixer, list) else mixer
         self.mixer_options = mixer_options or {}
+        self.mixer_size = mixer_size
         self.backend = backend
         self.level_wiring = level_wiring
         self.chunk_size = chunk_size
@@ -131,12 +136,13 @@ class NestlingConfig(LevelConfig):
     def check(self) -> None:
         for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"):
             check_count(name, getattr(self, name), MOST_LAYERS if name == "num_hidden_layers" else LARGEST_SIZE)
-        for name in ("chunk_size", "hidden", "window"):
+        for name in ("chunk_size", "hidden", "window", "mixer_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), LARGEST_SIZE)
-        if self.hidden_size % self.num_attention_heads:
+        if self.memory_width % self.num_attention_heads:
+            setting = "mixer_size" if self.mixer_size else "hidden_size"
             raise InputError(
-                f"hidden_size ({self.hidden_size}) must be a multiple of num_attention_heads "
+                f"{setting} ({self.memory_width}) must be a multiple of num_attention_heads "
                 f"({self.num_attention_heads})"
             )
         super().check()
@@ -171,6 +177,10 @@ class NestlingConfig(LevelConfig):
             raise InputError(f"level_wiring 'nested' needs two or more levels, all different, not {self.levels}")
 
     @property
+    def memory_width(self) -> int:
+        return self.mixer_size or self.hidden_size
+
+    @property
     def is_nested(self) -> bool:
         return self.level_wiring == "nested"
 
@@ -195,9 +205,10 @@ class NestlingConfig(LevelConfig):
         own = self.mixer_options if isinstance(self.mixer, str) else self.mixer_options.get(self._mixer_at(layer), {})
         options = self._former_defaults(mixer) | common | own | ({"chunk_size": chunk_size} if chunk_size else {})
         try:
-            return memory.create(mixer, self.hidden_size, self.num_attention_heads, **options)
+            created = memory.create(mixer, self.memory_width, self.num_attention_heads, **options)
         except TypeError as error:
             raise InputError(f"mixer_options has a value of the wrong type: {error}") from error
+        return Resized(self.hidden_size, created) if self.mixer_size else created
 
     def _former_defaults(self, mixer: str) -> dict[str, Any]:
         """The recorded defaults that are no longer the memory's own."""

@@ -154,4 +154,4 @@ def cache_bytes(config: NestlingConfig, batch: int = 1, tokens: int = 0) -> int:
         cache = model.new_cache(batch)
     grows = [not block.mixer.bounded for block in model._blocks()]
     growing = sum(grows) + (sum(grows[-len(cache.levels.starts) :]) if cache.levels else 0)
-    return cache.nbytes + growing * batch * tokens * 2 * config.hidden_size * torch.float32.itemsize
+    return cache.nbytes + growing * batch * tokens * 2 * config.memory_width * torch.float32.itemsize

@@ -1,6 +1,9 @@
 """Curricula: how far apart a fact and its question may be, as training goes on."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +13,6 @@ CURRICULA = ("none", "uniform", "ramp", "gated")
 RAMP_SHARE = 0.8  # of the steps, after which a ramp has reached the largest gap
 GATE_ACCURACY = 0.6
 GATE_MEMORY = 0.98
-LENGTH_MEMORY = 0.85
 
 
 @dataclass
@@ -47,18 +49,16 @@ class Curriculum:
             self.cap = min(self.largest, self.cap + self.largest / (RAMP_SHARE * self.steps))
 
 
-@dataclass
-class LengthCurriculum:
-    """A `length` that doubles, up to the `longest`, whenever the running `accuracy` at it reaches `pass_accuracy`."""
+class LengthRange(NamedTuple):
+    """The lengths that are drawn when a `share` of the run is over."""
 
-    length: int
+    share: float
+    shortest: int
     longest: int
-    pass_accuracy: float
-    accuracy: float = 0.0
 
-    def observe(self, accuracy: float) -> None:
-        """Update the running accuracy with that of one batch. It starts again from zero at each length."""
-        self.accuracy = LENGTH_MEMORY * self.accuracy + (1 - LENGTH_MEMORY) * accuracy
-        if self.accuracy >= self.pass_accuracy and self.length < self.longest:
-            self.length = min(2 * self.length, self.longest)
-            self.accuracy = 0.0
+
+def draw_length(ranges: Sequence[LengthRange], share: float, random: np.random.Generator) -> int:
+    """A length, evenly on a log scale. From each of `ranges` to the next, both ends move geometrically."""
+    shares, *ends = zip(*ranges, strict=True)
+    low, high = (np.interp(share, shares, np.log(lengths)) for lengths in ends)
+    return round(math.exp(random.uniform(low, high)))

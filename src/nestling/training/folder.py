@@ -17,11 +17,12 @@ from nestling.data import find_files
 from nestling.data.corpus import Text, survey
 from nestling.errors import InputError
 from nestling.files import WriteError, atomic_write, naming_write_errors, remove_leftovers
+from nestling.memory.first_defaults import FIRST_DEFAULTS
 from nestling.outputs import default_mode
 from nestling.records import read_record, write_record
 from nestling.training.config_file import merged
 from nestling.training.metrics_log import TRACKER_FOLDER
-from nestling.training.settings import LoopSettings, flag
+from nestling.training.settings import LoopSettings, ModelSettings, flag
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _Settings = TypeVar("_Settings", bound=LoopSettings)
@@ -169,6 +170,8 @@ class RunFolder:
         saved = read_record(self.record)
         try:
             saved |= {name: TextSource(**saved[name]) for name in ("train", "valid")}
+            if issubclass(kind, ModelSettings):  # 0.1 did not record the mixers' defaults.
+                saved["settings"]["config"].setdefault("mixer_defaults", FIRST_DEFAULTS)
             saved["settings"] = kind(**saved["settings"])
             return RunRecord(**saved)
         except (KeyError, TypeError):

@@ -24,7 +24,7 @@ from nestling.training.metrics_log import read_log
 from nestling.training.preparing import prepare
 from nestling.training.processes import choose_device
 from nestling.training.settings import Settings, check_options
-from nestling.training.sizing import check_fits, model_config
+from nestling.training.sizing import check_fits, model_config, with_mixer_defaults
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,9 @@ def _start(
     if settings.start_from:
         copy_weights(settings.start_from, NestlingForCausalLM(model_config(settings, vocab_size)))
     try:
-        return prepare(folder, RunRecord(settings, TextSource(), TextSource()), files, valid, progress)
+        return prepare(
+            folder, RunRecord(with_mixer_defaults(settings), TextSource(), TextSource()), files, valid, progress
+        )
     except InputError:  # leave the folder free for the corrected command
         folder.remove_work()
         folder.record.unlink(missing_ok=True)

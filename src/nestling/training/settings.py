@@ -168,8 +168,10 @@ def _shape(width: int, layers: int, heads: int) -> dict[str, Any]:
 def _large(config: dict[str, Any], lr: float, tokens: float) -> dict[str, Any]:
     """A preset with the papers' vocabulary and sequence length.
 
-    Its batch is an eighth of theirs, because every row keeps a cache on the device.
+    Its batch is an eighth of theirs, because every row keeps a cache on the device. Its MLPs are 7/3 of its width,
+    which with Hope's projections gives the size in its name.
     """
+    config = config | {"intermediate_size": 32 * math.ceil(7 * config["hidden_size"] / 96)}
     batch = {"batch_size": 1, "accumulate": 16, "length": 4096}
     steps = round(tokens / math.prod(batch.values()))
     return batch | {"config": config, "vocab_size": 32_000, "lr": lr, "steps": steps, "valid_tokens": 262_144}

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +16,8 @@ from nestling.training.chunk_schedule import ChunkSchedule
 from nestling.training.metrics_log import check_tracker
 from nestling.training.processes import choose_device, uses_bfloat16, uses_fsdp
 from nestling.training.settings import ModelSettings, Settings, flag
+
+_ModelSettings = TypeVar("_ModelSettings", bound=ModelSettings)
 
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments
 # activations that a block keeps for each token, at least
@@ -41,6 +44,12 @@ def model_config(settings: ModelSettings, vocab_size: int, start_id: int = 0) ->
     chosen: dict[str, Any] = {name: getattr(settings, name) for name in _FLAGS} | settings.config
     chosen["vocab_size"] = vocab_size
     return NestlingConfig(**chosen, bos_token_id=start_id, eos_token_id=start_id, pad_token_id=start_id)
+
+
+def with_mixer_defaults(settings: _ModelSettings) -> _ModelSettings:
+    """`settings` with today's defaults of its mixers written out, so that a later release resumes the same model."""
+    defaults = model_config(settings, settings.vocab_size).mixer_defaults
+    return replace(settings, config=settings.config | {"mixer_defaults": defaults})
 
 
 def count_parameters(config: NestlingConfig) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from nestling.data import encode, start_token_id
-from nestling.data.babi import Story, question_prompt
+from nestling.data.babi import Story, answer_opening, question_prompt
 from nestling.errors import InputError
 from nestling.lab.babilong.stories import Question, tell
 from nestling.lab.probes import ProbeBatch
@@ -19,8 +19,10 @@ _SENTENCE_ENDS = (".", "!", "?")
 _LONGEST_SENTENCE = 64  # A longer one is cut, so that the facts find places even in text without full stops.
 _SENTENCE_TOKENS = 12  # a low guess of the mean, so that one draw of sentences nearly always suffices
 _SPOILT_SHARE = 0.15  # of a decoy's tokens, besides the one or two that always are
-_ASKING_SHARE = 0.5  # of the facts, which a question follows
+_WHOLE_PROMPT_SHARE = 0.2  # of the questions in training. The others are cut to the answer's opening words, if any.
+_EASIER_SHARE = 0.4  # How often each kind of easier question is asked, against the task's own.
 _FINAL_QUESTIONS = 4
+_LEAST_STORY_SHARE = 0.4  # of an example that its story may fill. Even short examples then have filler to pass over.
 _GAP_CONCENTRATION = 0.2  # Most of an example's filler then falls in a few gaps, which a memory has to bridge.
 
 
@@ -94,13 +96,15 @@ class Examples:
         # A task has few different sentences, and encoding them anew would take as long as training on them.
         self.encode = cache(partial(encode, tokenizer))
         self.prompt = cache(question_prompt)
+        self.opening = cache(answer_opening)
 
     def generated(self, task: str, rows: int, length: int, seed: Sequence[int]) -> ProbeBatch:
         """New stories with questions all along them. A story stops where it would not fit in `length` tokens."""
         random = Random(str(list(seed)))
         stories: list[list[Line]] = []
         while len(stories) < rows:
-            lines = self._generate(task, length - 1, random)
+            room = round((length - 1) * random.uniform(_LEAST_STORY_SHARE, 1))
+            lines = self._generate(task, room, random)
             if any(line.target != UNSCORED for line in lines):
                 stories.append(lines)
         return self._batch(stories, length, np.random.default_rng(seed), _GAP_CONCENTRATION)
@@ -114,32 +118,38 @@ class Examples:
         return self._batch(rows, length, np.random.default_rng(seed), concentration=1.0)
 
     def _generate(self, task: str, room: int, random: Random) -> list[Line]:
+        # It differs from story to story, so that a model cannot rely on questions to refresh its memory.
+        asking_share = random.random() ** 0.5
         lines = []
         questions: list[Question] = []
         for event in tell(task, random):
             fact = Line(self.encode(event.fact))
-            reserved = len(self._question(event.questions[0]).ids) if event.questions else 0
+            groups = [group for group in (*event.easier, event.questions) if group]
+            reserved = len(self._question(groups[-1][0]).ids) if groups else 0
             if len(fact.ids) + reserved > room:
                 break
             lines.append(fact)
             room -= len(fact.ids)
             questions = event.questions
-            if questions and random.random() < _ASKING_SHARE:
-                room = self._ask(random.choice(questions), lines, room)
+            for group in groups:
+                if random.random() < asking_share * (1 if group is questions else _EASIER_SHARE):
+                    room = self._ask(random.choice(group), lines, room, random)
         for question in random.sample(questions, min(len(questions), _FINAL_QUESTIONS)):
-            room = self._ask(question, lines, room)
+            room = self._ask(question, lines, room, random)
         return lines
 
-    def _ask(self, question: Question, lines: list[Line], room: int) -> int:
+    def _ask(self, question: Question, lines: list[Line], room: int, random: Random) -> int:
         """Add a question to `lines` if it fits, and return the room that is left."""
-        line = self._question(question)
+        line = self._question(question, is_whole=random.random() < _WHOLE_PROMPT_SHARE)
         if len(line.ids) > room:
             return room
         lines.append(line)
         return room - len(line.ids)
 
-    def _question(self, question: Question) -> Line:
-        return Line(self.encode(self.prompt(question.text)), self.encode(question.answer)[0])
+    def _question(self, question: Question, is_whole: bool = True) -> Line:
+        prompt = self.prompt(question.text)
+        opening = self.opening(question.text)
+        return Line(self.encode(opening if opening and not is_whole else prompt), self.encode(question.answer)[0])
 
     def _batch(
         self, stories: list[list[Line]], length: int, random: np.random.Generator, concentration: float

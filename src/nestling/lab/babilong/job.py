@@ -6,9 +6,11 @@ from pathlib import Path
 from random import Random
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from nestling import memory
 from nestling.data.babi import Story
@@ -23,29 +25,43 @@ from nestling.models import NestlingForCausalLM
 from nestling.ops import choose_device
 from nestling.progress import Progress
 from nestling.training.config_file import merged
-from nestling.training.curricula import LengthCurriculum
+from nestling.training.curricula import LengthRange, draw_length
+from nestling.training.language import new_model
 from nestling.training.loop import Loop
 from nestling.training.settings import ModelSettings
 from nestling.training.steps import Position
 
-FIRST_LENGTH = 64
+SHORTEST = 64
 LONGEST = 1 << 20
 SHAPE = {
     "hidden_size": 32,
     "num_hidden_layers": 1,
-    "num_attention_heads": 1,
+    "num_attention_heads": 2,
     "intermediate_size": 64,
     "window": 256,
     # Few words are ever answers. A tied head would push the embeddings of all the others together, names included.
     "tie_word_embeddings": False,
 }
+# An object is found by way of its holder, which takes one layer for each step.
+_TWO_STEPS = {"lr": 4e-3, "config": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}}
+TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qa1": {"steps": 3000},
+    "qa2": {"steps": 20_000} | _TWO_STEPS,
+    "qa3": {"steps": 10_000} | _TWO_STEPS,
+    "qa4": {"steps": 5000},
+    "qa5": {"steps": 4000},
+}
 CONV_SIZE = 8
 """One write has to see a fact's name and its place, which span six tokens in "Mary went back to the kitchen"."""
 
-_STEPS = 1400
+# A fact is told once, so one write has to store it. The curriculum starts short, where strong writes are safe.
+_STRONG_WRITES = {"hope": {"start_rates": [0.5, 0.1]}, "titans": {"max_rate": 1.0}}
+_FEW_FACTS_LENGTH = 128
+_STORY_LENGTH = 1024  # about what the longest stories take, with their questions
+_EXPLODED_NORM = 1000  # The usual norm is between 1 and 10.
 _DECOYS = 50_000
 _DECOY_STORIES = 200
-_VALID_STORIES = 128
+_VALID_STORIES = 64
 _SHORTEST_VALID = 512  # Every task's whole story fits in this.
 _SCORED_ROWS = 8
 _SEGMENT = 1024
@@ -59,73 +75,99 @@ class BabilongSettings(ModelSettings):
     levels: tuple[int, ...] = ()
     vocab_size: int = 512
     length: int = 16_384
-    batch_tokens: int = 2048
-    batch_size: int = 2
-    pass_accuracy: float = 0.95
+    batch_tokens: int = 1024
+    batch_size: int = 1
+    forgetting: float = 1e-7
     lookalikes: float = 0.5
     decoys: float = 0.5
-    lr: float = 1e-2
+    lr: float = 7e-3
     warmup: float = 0.02
     decay: float = 0.3
     weight_decay: float = 0.0
     precision: str = "float32"
-    valid_every: int = 10_000
-    save_every: int = 100
+    valid_every: int = 100_000
+    save_every: int = 500
 
     @classmethod
     def of(cls, **options: Any) -> "BabilongSettings":
-        """The defaults, changed by `options`."""
-        budget: dict[str, Any] = {} if "minutes" in options else {"steps": _STEPS}
-        settings = cls(**budget | options)
-        defaults = SHAPE | {"mixer_options": _wide_convolutions(settings.mixer)}
+        """The task's defaults, changed by `options`."""
+        task = options.get("task", cls.task)
+        check_choice("--task", task, TASKS)
+        budget = {"steps": None} if "minutes" in options else {}
+        settings = cls(**merged(TASK_DEFAULTS[task] | budget, options))
+        defaults = SHAPE | {"mixer_options": _mixer_options(settings.mixer)}
         return replace(settings, config=merged(defaults, settings.config))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("--task", self.task, TASKS)
-        self._check_between("length", FIRST_LENGTH, LONGEST)
+        self._check_between("length", SHORTEST, LONGEST)
         self._check_between("batch_tokens", 1, LONGEST)
         self._check_between("batch_size", 1, LONGEST)
-        self._check_between("pass_accuracy", 0, 1)
+        self._check_positive("forgetting")
+        self._check_between("forgetting", 0, 0.5)
         self._check_between("lookalikes", 0, 1)
         self._check_between("decoys", 0, 1)
+
+    def curriculum(self) -> list[LengthRange]:
+        """First a few facts, then whole stories, and only then long gaps between the facts.
+
+        Short examples never stop, because they teach the task at far less cost.
+        """
+        few_facts = min(_FEW_FACTS_LENGTH, self.length)
+        story = min(_STORY_LENGTH, self.length)
+        part_of_story = max(story // 4, SHORTEST)
+        return [
+            LengthRange(0.1, SHORTEST, few_facts),
+            LengthRange(0.35, part_of_story, story),
+            LengthRange(0.7, part_of_story, story),
+            LengthRange(0.85, part_of_story, self.length),
+        ]
 
     def rows(self, length: int) -> int:
         """The rows of a batch, which are more while they are short."""
         return max(self.batch_size, self.batch_tokens // length)
 
 
-def _wide_convolutions(mixer: str | Sequence[str]) -> dict[str, Any]:
-    """The `mixer_options` that give `CONV_SIZE` to every memory that has a convolution."""
+def _mixer_options(mixer: str | Sequence[str]) -> dict[str, Any]:
+    """The options that differ from each memory's defaults. Every convolution gets `CONV_SIZE`."""
     if not isinstance(mixer, str):
-        return {name: _wide_convolutions(name) for name in mixer}
+        return {name: _mixer_options(name) for name in mixer}
     has_convolution = mixer in memory.names() and "conv_size" in memory.option_names(mixer)
-    return {"conv_size": CONV_SIZE} if has_convolution else {}
+    return _STRONG_WRITES.get(mixer, {}) | ({"conv_size": CONV_SIZE} if has_convolution else {})
 
 
 class BabilongJob:
     """Each row is one story, read from an empty memory. The loss is that of the answers alone."""
 
-    def __init__(self, corpus: Corpus, settings: BabilongSettings) -> None:
+    def __init__(self, model: nn.Module, corpus: Corpus, settings: BabilongSettings) -> None:
+        self.weights = list(model.parameters())
         tokenizer = corpus.tokenizer
         self.settings = settings
-        self.curriculum = LengthCurriculum(FIRST_LENGTH, settings.length, settings.pass_accuracy)
+        self.curriculum = settings.curriculum()
+        self.share = 0.0
         self.examples = _training_examples(corpus, settings)
         self.valid_examples = Examples(tokenizer, Filler(corpus.valid.ids, tokenizer))
         self.latest: dict[str, Tensor] = {}
 
+    def reach(self, share: float) -> None:
+        self.share = share
+
     def loss(self, model: nn.Module, step: int, part: int) -> tuple[Tensor, int]:
         settings = self.settings
-        length = self.curriculum.length
-        batch = self.examples.generated(settings.task, settings.rows(length), length, [settings.seed, step, part])
+        length = draw_length(self.curriculum, self.share, np.random.default_rng([settings.seed, step]))
+        batch = self.examples.generated(settings.task, settings.rows(length), length, [settings.seed, step, part, 1])
         logits, targets = _answers(cast(NestlingForCausalLM, model), batch)
         accuracy = (logits.argmax(1) == targets).float().mean()
         self.latest = {"length": torch.tensor(length), "accuracy": accuracy}
-        self.curriculum.observe(float(accuracy))
         return F.cross_entropy(logits, targets) / settings.accumulate, batch.inputs.size
 
     def release(self, part: int) -> None:
-        """Batches are independent, so there is no state to detach."""
+        """Drop a gradient that has exploded, as Hope's can along a long example. Its direction is noise."""
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if not nn.utils.get_total_norm(gradients) < _EXPLODED_NORM:
+            for gradient in gradients:
+                gradient.zero_()
 
     def counts(self) -> dict[str, Tensor]:
         return self.latest
@@ -134,15 +176,25 @@ class BabilongJob:
         """Accuracy on other generated stories, in the held-out text, at the longest length of the curriculum."""
         length = max(self.settings.length, _SHORTEST_VALID)
         stories = _valid_stories(self.settings.task)
-        accuracy = final_accuracy(cast(NestlingForCausalLM, model), self.valid_examples, stories, length)
-        return {"valid_accuracy": accuracy, "reached_length": self.curriculum.length}
+        return {
+            "valid_accuracy": final_accuracy(cast(NestlingForCausalLM, model), self.valid_examples, stories, length)
+        }
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"curriculum": torch.tensor([self.curriculum.length, self.curriculum.accuracy], dtype=torch.float64)}
+        return {}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        length, self.curriculum.accuracy = tensors["curriculum"].tolist()
-        self.curriculum.length = int(length)
+        """A step's examples follow from its number, so there is nothing to load."""
+
+
+def new_babilong_model(settings: BabilongSettings, tokenizer: PreTrainedTokenizerBase) -> NestlingForCausalLM:
+    """An untrained model whose memories start by forgetting next to nothing."""
+    model = new_model(settings, tokenizer)
+    # At the high rate of these runs, embeddings of the usual size would be overwritten within a few steps.
+    nn.init.normal_(model.embed_tokens.weight)
+    for block in model.layers:
+        cast(memory.Memory, block.mixer).start_decay(settings.forgetting)
+    return model
 
 
 def fit_babilong(
@@ -155,7 +207,7 @@ def fit_babilong(
 ) -> Position:
     """Train `model` in place, resuming from `checkpoint` if that exists."""
     model.to(choose_device(settings.device))
-    return Loop(model, BabilongJob(corpus, settings), settings, checkpoint, log).run(progress)
+    return Loop(model, BabilongJob(model, corpus, settings), settings, checkpoint, log).run(progress)
 
 
 @torch.no_grad()

@@ -8,17 +8,16 @@ from typing import Any
 
 from nestling.data.corpus import Corpus, Text, hold_out
 from nestling.errors import InputError
-from nestling.lab.babilong.job import BabilongSettings, fit_babilong
+from nestling.lab.babilong.job import BabilongSettings, fit_babilong, new_babilong_model
 from nestling.lab.babilong.vocabulary import word_tokenizer
 from nestling.ops import choose_device
 from nestling.progress import Progress, silent
 from nestling.training import processes
 from nestling.training.config_file import merged, read_config_file
 from nestling.training.folder import Paths, RunFolder, RunRecord, TextSource, listed
-from nestling.training.language import new_model
 from nestling.training.loop import Diverged
 from nestling.training.settings import check_options
-from nestling.training.sizing import check_batch_fits, model_config
+from nestling.training.sizing import check_batch_fits, model_config, with_mixer_defaults
 
 _MIN_CHARACTERS = 1000
 _VALID_SHARE = 0.05
@@ -27,14 +26,13 @@ _VALID_TOKENS = 1 << 18
 
 @dataclass(frozen=True)
 class BabilongResult:
-    """What a finished run reports. `reached_length` is how far the curriculum came, and `state_bytes` is for a row."""
+    """What a finished run reports. `state_bytes` is for one row."""
 
     steps: int
     tokens: int
     parameters: int
     state_bytes: int
     seconds: float
-    reached_length: int
     valid_accuracy: float
 
 
@@ -63,7 +61,7 @@ def train_babilong(
             record = replace(record, settings=record.resumed_settings(options), diverged=False)
         else:
             folder.check_unused()
-            record = RunRecord(BabilongSettings.of(**options), TextSource(), TextSource())
+            record = RunRecord(with_mixer_defaults(BabilongSettings.of(**options)), TextSource(), TextSource())
         if record.result:
             if listed(files):
                 folder.survey(listed(files), default=[])[1].check_same(record.train)
@@ -112,7 +110,7 @@ def _prepare(
 
 def _fit(folder: RunFolder, record: RunRecord[BabilongSettings], progress: Progress) -> BabilongResult:
     corpus = Corpus.open(folder.work)
-    model = new_model(record.settings, corpus.tokenizer)
+    model = new_babilong_model(record.settings, corpus.tokenizer)
     try:
         position = fit_babilong(model, corpus, record.settings, folder.checkpoint, folder.log, progress)
     except Diverged:
@@ -126,6 +124,5 @@ def _fit(folder: RunFolder, record: RunRecord[BabilongSettings], progress: Progr
         parameters=model.num_parameters(),
         state_bytes=model.state_bytes(),
         seconds=position.seconds,
-        reached_length=int(position.scores["reached_length"]),
         valid_accuracy=position.scores["valid_accuracy"],
     )

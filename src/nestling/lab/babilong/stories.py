@@ -1,6 +1,7 @@
 """Endless stories of bAbI's first five tasks, in its words, from a simulation of people, rooms and objects."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from random import Random
 from typing import NamedTuple
 
@@ -15,10 +16,14 @@ _TAKES = ("got", "grabbed", "picked up", "took")
 _DROPS = ("discarded", "dropped", "left", "put down")
 _GIVES = ("gave", "handed", "passed")
 _OPPOSITES = {"north": "south", "south": "north", "east": "west", "west": "east"}
-_GIVING_SHARE = 0.5  # of the turns in which a person could give something away
-_HANDLING_SHARE = 0.6  # of those in which a person could take or drop something
+# The chance that a person who can do so gives, takes or drops something. They are higher than bAbI's, so that even a
+# short story has the turns that are hard to follow.
+_GIVING_SHARE = 0.6
+_TAKING_SHARE = 0.7
+_DROPPING_SHARE = 0.35
+_EARLIER_ROOM_SHARE = 0.4
 
-TASKS = {"qa1": 10, "qa2": 30, "qa3": 40, "qa4": 2, "qa5": 24}
+TASKS = {"qa1": 10, "qa2": 30, "qa3": 50, "qa4": 2, "qa5": 24}
 """The facts in a story of each task."""
 
 
@@ -28,10 +33,14 @@ class Question(NamedTuple):
 
 
 class Event(NamedTuple):
-    """A fact, and all that can be asked once it has been told."""
+    """A fact, and all that can be asked once it has been told.
+
+    `easier` has a list for each kind of question that this task builds on: an object is found by way of its holder.
+    """
 
     fact: str
     questions: list[Question]
+    easier: tuple[list[Question], ...] = ()
 
 
 def tell(task: str, random: Random) -> Iterator[Event]:
@@ -42,10 +51,12 @@ def tell(task: str, random: Random) -> Iterator[Event]:
         return
     world = _World(random, _GIVERS if task == "qa5" else _PEOPLE)
     ask = {"qa1": world.where_people, "qa2": world.where_objects, "qa3": world.where_before, "qa5": world.gifts}[task]
+    first_steps = [world.where_people, world.who_holds]
+    easier = {"qa2": first_steps, "qa3": [*first_steps, world.where_objects]}.get(task, [])
     for _ in range(TASKS[task]):
         person = random.choice(world.people)
         fact = world.move(person) if task == "qa1" else world.act(person, may_give=task == "qa5")
-        yield Event(fact, ask())
+        yield Event(fact, ask(), tuple(ask_easier() for ask_easier in easier))
 
 
 def _directions(random: Random) -> Iterator[Event]:
@@ -68,7 +79,7 @@ class _World:
     def __init__(self, random: Random, people: tuple[str, ...]) -> None:
         self.random = random
         self.people = people
-        self.rooms = {name: random.choice(PLACES) for name in (*people, *_OBJECTS)}
+        self.rooms = {name: random.choice(PLACES) for name in people}  # An object has none until it is first taken.
         self.holders: dict[str, str] = {}
         self.told_rooms: dict[str, str] = {}
         self.trails: dict[str, list[str]] = {thing: [] for thing in _OBJECTS}  # the rooms that each is known to pass
@@ -79,15 +90,14 @@ class _World:
         random = self.random
         room = self.rooms[person]
         held = [thing for thing, holder in self.holders.items() if holder == person]
-        lying = [thing for thing in _OBJECTS if thing not in self.holders and self.rooms[thing] == room]
-        company = [other for other in self.people if other != person and self.rooms[other] == room]
-        if may_give and held and company and random.random() < _GIVING_SHARE:
-            return self._give(person, random.choice(held), random.choice(company))
-        if random.random() < _HANDLING_SHARE:
-            if lying:
-                return self._take(person, random.choice(lying))
-            if held and random.random() < _HANDLING_SHARE:
-                return self._drop(person, random.choice(held))
+        lying = [thing for thing in _OBJECTS if thing not in self.holders and self.rooms.get(thing, room) == room]
+        if may_give and held and random.random() < _GIVING_SHARE:
+            receiver = random.choice([other for other in self.people if other != person])
+            return self._give(person, random.choice(held), receiver)
+        if held and random.random() < _DROPPING_SHARE:
+            return self._drop(person, random.choice(held))
+        if lying and random.random() < _TAKING_SHARE:
+            return self._take(person, random.choice(lying))
         return self.move(person)
 
     def move(self, person: str) -> str:
@@ -102,6 +112,7 @@ class _World:
 
     def _take(self, person: str, thing: str) -> str:
         self.holders[thing] = person
+        self.rooms[thing] = self.rooms[person]
         if person in self.told_rooms and not self.trails[thing]:
             self.trails[thing].append(self.told_rooms[person])
         return self._handling(person, _TAKES, thing)
@@ -115,21 +126,29 @@ class _World:
 
     def _give(self, person: str, thing: str, receiver: str) -> str:
         self.holders[thing] = receiver
+        self.rooms[thing] = self.rooms[receiver]
         self.last_gifts = {thing: (person, receiver)}
         return f"{person} {self.random.choice(_GIVES)} the {thing} to {receiver}."
 
     def where_people(self) -> list[Question]:
         return [Question(f"Where is {person}?", room) for person, room in self.told_rooms.items()]
 
+    def who_holds(self) -> list[Question]:
+        """No task of bAbI asks this. It is the first step towards where an object is."""
+        handled = [thing for thing in _OBJECTS if thing in self.rooms]
+        return [Question(f"Who has the {thing}?", self.holders.get(thing, "nobody")) for thing in handled]
+
     def where_objects(self) -> list[Question]:
         return [Question(f"Where is the {thing}?", trail[-1]) for thing, trail in self.trails.items() if trail]
 
     def where_before(self) -> list[Question]:
-        return [
-            Question(f"Where was the {thing} before the {trail[-1]}?", trail[-2])
-            for thing, trail in self.trails.items()
-            if len(trail) > 1
-        ]
+        """As in bAbI, most of these ask about an object's latest room, and some about the one before."""
+        questions = []
+        for thing, trail in self.trails.items():
+            moves = list(pairwise(trail))[-2:]
+            asked = moves if self.random.random() < _EARLIER_ROOM_SHARE else moves[-1:]
+            questions += [Question(f"Where was the {thing} before the {after}?", before) for before, after in asked]
+        return questions
 
     def gifts(self) -> list[Question]:
         questions = []

@@ -46,8 +46,8 @@ def task_words(task: str) -> Sequence[str]:
     """The words and marks of a task's facts, prompts and answers."""
     random = Random(0)
     events = [event for _ in range(_STORIES) for event in tell(task, random)]
-    questions = {question.text for event in events for question in event.questions}
-    texts = {event.fact for event in events} | {question_prompt(question) for question in questions}
+    questions = {question for event in events for group in (event.questions, *event.easier) for question in group}
+    texts = {event.fact for event in events} | {f"{question_prompt(text)} {answer}" for text, answer in questions}
     return sorted({word for text in texts for word in split_words(text)})
 
 

@@ -16,7 +16,7 @@ from nestling.data.corpus import Corpus
 from nestling.errors import InputError, check_choice, check_count
 from nestling.lab.arms import MEMORY_PREFIX
 from nestling.lab.babilong.examples import Examples, Filler
-from nestling.lab.babilong.job import LONGEST, BabilongSettings, final_accuracy, fit_babilong
+from nestling.lab.babilong.job import LONGEST, BabilongSettings, final_accuracy, fit_babilong, new_babilong_model
 from nestling.lab.babilong.run import check_babilong_fits
 from nestling.lab.babilong.stories import TASKS as BABI_TASKS
 from nestling.lab.fitting import fit
@@ -34,7 +34,19 @@ from nestling.training.settings import Settings, check_options
 from nestling.training.sizing import check_fits, count_parameters, model_config
 from nestling.training.sweeps import Result
 
-_OF_THE_TABLE = {"arm", "mixer", "width", "heads", "options", "seed", "minutes", "dataset", "start_from", "tokenizer"}
+_OF_THE_TABLE = {
+    "arm",
+    "mixer",
+    "mixer_size",
+    "heads",
+    "options",
+    "seed",
+    "minutes",
+    "dataset",
+    "start_from",
+    "tokenizer",
+}
+_PROBE_MODEL = {"width": 32, "layers": 1, "add_conv": True, "plain_model": True}
 _MIDDLE_RATE = 3e-3
 _RATE_RATIO = 3
 _TIMED_PASSES = 4
@@ -89,8 +101,8 @@ class ProbeColumn(Column):
         return max(self._trial(row).create_task().floors().values())
 
     def _trial(self, row: Row) -> Trial:
-        arm = {"arm": MEMORY_PREFIX + row.mixer, "width": row.width, "options": row.all_options(), "causal": True}
-        return Trial.of(**self.settings | arm)
+        arm = {"arm": MEMORY_PREFIX + row.mixer, "mixer_size": row.width, "options": row.all_options(), "causal": True}
+        return Trial.of(**_PROBE_MODEL | self.settings | arm)
 
     def terms(self, row: Row, rate: float, seed: int, inputs: TableInputs) -> dict[str, Any]:
         return replace(self._trial(row), lr=rate, seed=seed).terms()
@@ -138,7 +150,7 @@ class BabilongColumn(Column):
     def work(terms: dict[str, Any], inputs: TableInputs, folder: Path, progress: Progress) -> Result:
         settings = BabilongSettings(**terms["train"])
         corpus = inputs.corpus(terms["corpus"])
-        model = new_model(settings, corpus.tokenizer)
+        model = new_babilong_model(settings, corpus.tokenizer)
         folder.mkdir(exist_ok=True)
         try:
             position = fit_babilong(model, corpus, settings, folder / "state", folder / "log.jsonl", progress)

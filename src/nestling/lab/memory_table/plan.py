@@ -11,11 +11,16 @@ from nestling.lab.memory_table.rows import Row
 from nestling.training.config_file import check_keys, check_types, plain_keys
 
 _LIMITS = {"state": 1 << 24, "width": 4096, "seeds": 100, "steps": 10**9}
-_PROBE = {"layers": 2, "steps": 1500, "batch_size": 32, "lr": 3e-3, "test_examples": 512}
+_PROBE = {"steps": 1000, "batch_size": 32, "lr": 1e-2, "test_examples": 512}
 _RECALL = _PROBE | {"shuffled": True, "stop_at": 0.99}
 _MAD = _PROBE | {"steps": 1000, "batch_size": 16}
-_BABILONG = {"config": {"num_hidden_layers": 2}, "steps": 1000, "lr": 1e-2}
-_LANGUAGE = {"parameters": 200_000, "batch_size": 8, "length": 256}
+_BABILONG = {"steps": 1000, "lr": 7e-3}
+_LANGUAGE = {
+    "config": {"hidden_size": 64, "num_hidden_layers": 2},
+    "parameters": 200_000,
+    "batch_size": 8,
+    "length": 256,
+}
 
 COLUMNS: dict[str, dict[str, Any]] = {
     "mqar": _RECALL | {"task": "mqar", "pairs": 24, "queries": 24},

@@ -14,7 +14,10 @@ _WIDTHS = range(8, 4097, 2)
 
 @dataclass(frozen=True)
 class Row:
-    """A memory with one head. One that has a window sees as many tokens as it is wide, unless its options say."""
+    """A memory with one head, of its own `width`, in a model whose width is the column's.
+
+    One that has a window sees as many tokens as it is wide, unless its options say.
+    """
 
     name: str
     mixer: str
@@ -49,5 +52,4 @@ class Row:
 
     def model_shape(self) -> dict[str, Any]:
         """The row's part of a `NestlingConfig`."""
-        shape = {"hidden_size": self.width, "num_attention_heads": 1, "intermediate_size": 4 * self.width}
-        return shape | {"mixer_options": self.all_options()}
+        return {"mixer_size": self.width, "num_attention_heads": 1, "mixer_options": self.all_options()}
