@@ -45,19 +45,19 @@ SHAPE = {
 # An object is found by way of its holder, which takes one layer for each step.
 _TWO_STEPS = {"lr": 4e-3, "config": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}}
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "qa1": {"steps": 3000},
+    "qa1": {"steps": 4000, "batch_size": 2},
     "qa2": {"steps": 20_000} | _TWO_STEPS,
     "qa3": {"steps": 10_000} | _TWO_STEPS,
-    "qa4": {"steps": 5000},
-    "qa5": {"steps": 4000},
+    "qa4": {"steps": 5000, "story_length": 128},
+    "qa5": {"steps": 4000, "story_length": 256},
 }
 CONV_SIZE = 8
 """One write has to see a fact's name and its place, which span six tokens in "Mary went back to the kitchen"."""
 
 # A fact is told once, so one write has to store it. The curriculum starts short, where strong writes are safe.
 _STRONG_WRITES = {"hope": {"start_rates": [0.5, 0.1]}, "titans": {"max_rate": 1.0}}
+_MAMBA_FORGETTING = 1e-3  # Mamba-2 can replace a fact only by forgetting it.
 _FEW_FACTS_LENGTH = 128
-_STORY_LENGTH = 1024  # about what the longest stories take, with their questions
 _EXPLODED_NORM = 1000  # The usual norm is between 1 and 10.
 _DECOYS = 50_000
 _DECOY_STORIES = 200
@@ -75,6 +75,7 @@ class BabilongSettings(ModelSettings):
     levels: tuple[int, ...] = ()
     vocab_size: int = 512
     length: int = 16_384
+    story_length: int = 1024
     batch_tokens: int = 1024
     batch_size: int = 1
     forgetting: float = 1e-7
@@ -94,7 +95,8 @@ class BabilongSettings(ModelSettings):
         task = options.get("task", cls.task)
         check_choice("--task", task, TASKS)
         budget = {"steps": None} if "minutes" in options else {}
-        settings = cls(**merged(TASK_DEFAULTS[task] | budget, options))
+        decay = {"forgetting": _MAMBA_FORGETTING} if options.get("mixer") == "mamba2" else {}
+        settings = cls(**merged(TASK_DEFAULTS[task] | budget | decay, options))
         defaults = SHAPE | {"mixer_options": _mixer_options(settings.mixer)}
         return replace(settings, config=merged(defaults, settings.config))
 
@@ -102,6 +104,7 @@ class BabilongSettings(ModelSettings):
         super().__post_init__()
         check_choice("--task", self.task, TASKS)
         self._check_between("length", SHORTEST, LONGEST)
+        self._check_between("story_length", _FEW_FACTS_LENGTH, LONGEST)
         self._check_between("batch_tokens", 1, LONGEST)
         self._check_between("batch_size", 1, LONGEST)
         self._check_positive("forgetting")
@@ -115,7 +118,7 @@ class BabilongSettings(ModelSettings):
         Short examples never stop, because they teach the task at far less cost.
         """
         few_facts = min(_FEW_FACTS_LENGTH, self.length)
-        story = min(_STORY_LENGTH, self.length)
+        story = min(self.story_length, self.length)
         part_of_story = max(story // 4, SHORTEST)
         return [
             LengthRange(0.1, SHORTEST, few_facts),
