@@ -144,10 +144,10 @@ def test_lookalikes_get_their_share_of_the_draws(examples):
 
 @pytest.mark.parametrize(
     ("length", "share", "shortest", "longest"),
-    [(4096, 0.0, 64, 128), (4096, 0.5, 256, 1024), (4096, 1.0, 256, 4096), (100, 1.0, 64, 100)],
+    [(4096, 0.0, 64, 128), (4096, 0.5, 256, 1024), (4096, 1.0, 256, 4096), (100, 0.5, 64, 100)],
 )
 def test_lengths_grow_from_a_few_facts_to_long_gaps_and_short_ones_never_stop(length, share, shortest, longest):
-    curriculum = lab.BabilongSettings.of(length=length).curriculum()
+    curriculum = lab.BabilongSettings.of(task="qa2", length=length).curriculum()
     random = np.random.default_rng(0)
     lengths = [draw_length(curriculum, share, random) for _ in range(500)]
     assert shortest <= min(lengths) < 1.05 * shortest

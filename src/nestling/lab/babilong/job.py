@@ -44,12 +44,20 @@ SHAPE = {
 }
 # An object is found by way of its holder, which takes one layer for each step.
 _TWO_STEPS = {"lr": 4e-3, "config": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}}
+# A short story is soon learned. Only long examples then show the small writes that add up over millions of tokens.
+_SHORT_STORIES = {"story_length": 256, "length": 65_536}
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "qa1": {"steps": 4000, "batch_size": 2},
+    "qa1": {"steps": 3000, "long_share": 0.5, "config": {"num_attention_heads": 1}} | _SHORT_STORIES,
     "qa2": {"steps": 20_000} | _TWO_STEPS,
     "qa3": {"steps": 10_000} | _TWO_STEPS,
-    "qa4": {"steps": 5000, "story_length": 128},
-    "qa5": {"steps": 4000, "story_length": 256},
+    "qa4": {
+        "steps": 7000,
+        "long_share": 0.2,
+        "story_length": 128,
+        "length": 65_536,
+        "config": {"num_hidden_layers": 2},
+    },
+    "qa5": {"steps": 4000} | _SHORT_STORIES,
 }
 CONV_SIZE = 8
 """One write has to see a fact's name and its place, which span six tokens in "Mary went back to the kitchen"."""
@@ -58,6 +66,7 @@ CONV_SIZE = 8
 _STRONG_WRITES = {"hope": {"start_rates": [0.5, 0.1]}, "titans": {"max_rate": 1.0}}
 _MAMBA_FORGETTING = 1e-3  # Mamba-2 can replace a fact only by forgetting it.
 _FEW_FACTS_LENGTH = 128
+_SHORTEST_LATE_LENGTH = 256
 _EXPLODED_NORM = 1000  # The usual norm is between 1 and 10.
 _DECOYS = 50_000
 _DECOY_STORIES = 200
@@ -76,6 +85,7 @@ class BabilongSettings(ModelSettings):
     vocab_size: int = 512
     length: int = 16_384
     story_length: int = 1024
+    long_share: float = 0.3
     batch_tokens: int = 1024
     batch_size: int = 1
     forgetting: float = 1e-7
@@ -105,6 +115,7 @@ class BabilongSettings(ModelSettings):
         check_choice("--task", self.task, TASKS)
         self._check_between("length", SHORTEST, LONGEST)
         self._check_between("story_length", _FEW_FACTS_LENGTH, LONGEST)
+        self._check_between("long_share", 0, 1)
         self._check_between("batch_tokens", 1, LONGEST)
         self._check_between("batch_size", 1, LONGEST)
         self._check_positive("forgetting")
@@ -120,11 +131,12 @@ class BabilongSettings(ModelSettings):
         few_facts = min(_FEW_FACTS_LENGTH, self.length)
         story = min(self.story_length, self.length)
         part_of_story = max(story // 4, SHORTEST)
+        short_share = 1 - self.long_share
         return [
-            LengthRange(0.1, SHORTEST, few_facts),
-            LengthRange(0.35, part_of_story, story),
-            LengthRange(0.7, part_of_story, story),
-            LengthRange(0.85, part_of_story, self.length),
+            LengthRange(short_share / 7, SHORTEST, few_facts),
+            LengthRange(short_share / 2, part_of_story, story),
+            LengthRange(short_share, part_of_story, story),
+            LengthRange(1 - self.long_share / 2, min(_SHORTEST_LATE_LENGTH, self.length), self.length),
         ]
 
     def rows(self, length: int) -> int:
