@@ -45,7 +45,7 @@ SHAPE = {
 # An object is found by way of its holder, which takes one layer for each step.
 _TWO_STEPS = {"lr": 4e-3, "config": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}}
 # A short story is soon learned. Only long examples then show the small writes that add up over millions of tokens.
-_SHORT_STORIES = {"story_length": 256, "length": 65_536}
+_SHORT_STORIES: dict[str, Any] = {"story_length": 256, "length": 65_536}
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "qa1": {"steps": 3000, "long_share": 0.5, "config": {"num_attention_heads": 1}} | _SHORT_STORIES,
     "qa2": {"steps": 20_000} | _TWO_STEPS,
@@ -63,7 +63,7 @@ CONV_SIZE = 8
 """One write has to see a fact's name and its place, which span six tokens in "Mary went back to the kitchen"."""
 
 # A fact is told once, so one write has to store it. The curriculum starts short, where strong writes are safe.
-_STRONG_WRITES = {"hope": {"start_rates": [0.5, 0.1]}, "titans": {"max_rate": 1.0}}
+_STRONG_WRITES: dict[str, dict[str, Any]] = {"hope": {"start_rates": [0.5, 0.1]}, "titans": {"max_rate": 1.0}}
 _MAMBA_FORGETTING = 1e-3  # Mamba-2 can replace a fact only by forgetting it.
 _FEW_FACTS_LENGTH = 128
 _SHORTEST_LATE_LENGTH = 256
