@@ -24,7 +24,7 @@ class Hope(DeepMemory):
             `ops.DeepRule`.
         conv_size: the window of the convolutions.
         start_rates: the inner steps of the first and the last head when training starts, as shares of `max_rate`.
-            Larger ones learn recall sooner, but at 0.5 a new layer's gradients explode over thousands of tokens.
+            At 0.5, a new layer's gradients explode over thousands of tokens.
     """
 
     def __init__(
