@@ -76,6 +76,21 @@ def test_a_cell_on_the_native_scan_is_its_equations(name):
     assert relative_error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (actual, expected))) < 1e-4
 
 
+@pytest.mark.parametrize("slots", [[11], [0, 7]])
+def test_mamba_at_a_few_slots_is_its_equations(slots):
+    cell = CELLS["mamba2_ref"](D, "native")
+    x = (3 * torch.randn(12, D)).requires_grad_()
+    actual = cell(x[None], torch.tensor(slots))[0]
+    expected = by_the_equations("mamba2_ref", cell, x)[slots]
+    assert relative_error(actual, expected) < 1e-5
+    assert relative_error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (actual, expected))) < 1e-4
+
+
+@pytest.mark.parametrize(("arm", "is_reused"), [("gated_delta", True), ("hope", False), ("mag", False)])
+def test_a_run_of_the_first_release_is_reused_only_if_its_memory_starts_the_same(arm, is_reused):
+    assert (Trial.of(task="mqar", arm=arm).terms()["code"] == "") == is_reused
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("arm", ["armed_gdn", "mamba2_ref", "attention_rotary", "lstm", "hope"])
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """Training for BABILong: its stories, its examples, and the command."""
 
 import json
-import math
 import re
 from itertools import chain, pairwise
 from pathlib import Path
@@ -15,7 +14,7 @@ from nestling import lab, memory
 from nestling.data.babi import Story, question_prompt
 from nestling.data.corpus import Corpus, Text
 from nestling.lab.babilong.examples import Examples, Filler
-from nestling.lab.babilong.job import BabilongJob
+from nestling.lab.babilong.job import new_babilong_model
 from nestling.lab.babilong.run import write_corpus
 from nestling.lab.babilong.stories import TASKS, tell
 from nestling.lab.babilong.vocabulary import UNKNOWN_WORD, task_words, word_tokenizer
@@ -161,14 +160,17 @@ def test_a_task_has_its_own_defaults_which_options_override():
     assert lab.BabilongSettings.of().config["num_hidden_layers"] == 1
 
 
-@pytest.mark.parametrize(("size", "is_kept"), [(3.0, True), (1e9, False), (math.inf, False), (math.nan, False)])
-def test_a_gradient_that_has_exploded_is_dropped(size, is_kept, tmp_path):
+def test_mamba_starts_by_forgetting_more_than_the_layers_beside_it(tmp_path):
     write_corpus(tmp_path, Text.of([TEXT]), 300, silent)
-    model = torch.nn.Linear(1, 1)
-    job = BabilongJob(model, Corpus.open(tmp_path), lab.BabilongSettings.of())
-    model.weight.grad = torch.tensor([[size]])
-    job.release(0)
-    assert model.weight.grad.item() == (size if is_kept else 0)
+    tokenizer = Corpus.open(tmp_path).tokenizer
+
+    def mixers(**options):
+        settings = lab.BabilongSettings.of(mixer=["mamba2", "gated_delta"], config={"num_hidden_layers": 2}, **options)
+        return [block.mixer.state_dict() for block in new_babilong_model(settings, tokenizer).layers]
+
+    mamba, delta = mixers()
+    torch.testing.assert_close(mamba, mixers(forgetting=1e-3)[0])
+    torch.testing.assert_close(delta, mixers(forgetting=1e-7)[1])
 
 
 @pytest.mark.parametrize("mixer", [*memory.names(), ["hope", "retnet"]], ids=str)

@@ -49,6 +49,22 @@ def test_window_holds_the_last_real_tokens_and_the_token_itself(window):
     assert gradient[0].any(-1).nonzero().flatten().tolist() == mask[0].nonzero().flatten().tolist()[-window:]
 
 
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_window_on_its_native_kernel_equals_the_token_loop(is_padded, sdpa_calls):
+    x = torch.randn(2, 45, 32, requires_grad=True)
+    mask = torch.rand(2, 45) < (0.7 if is_padded else 1)
+    results = []
+    for backend in ("native", "reference"):
+        layer = build("window_attention", dim=32, window=9, backend=backend)
+        first, state = layer(x[:, :5], None, mask[:, :5] if is_padded else None)
+        second, _ = layer(x[:, 5:], state, mask[:, 5:] if is_padded else None)
+        y = torch.cat([first, second], 1)[mask]
+        results.append((y, *torch.autograd.grad(y.square().sum(), x)))
+    assert not sdpa_calls
+    for actual, expected in zip(*results, strict=True):
+        assert relative_error(actual, expected) < 1e-5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "window"), [("attention", None), *(("window_attention", w) for w in (1, 40, 300))])
 @pytest.mark.parametrize("ragged", [False, True])

@@ -102,6 +102,16 @@ def test_a_non_finite_value_stops_the_run_and_keeps_the_checkpoint(tmp_path, nam
     assert all(parameter.isfinite().all() for parameter in kept.model.parameters())
 
 
+@pytest.mark.parametrize(("size", "is_kept"), [(1.0, True), (1e9, False), (math.inf, False), (math.nan, False)])
+def test_a_gradient_that_has_exploded_can_be_dropped(tmp_path, size, is_kept):
+    model = nn.Linear(4, 4)
+    start = model.weight.detach().clone()
+    model.weight.register_hook(lambda gradient: size * gradient)
+    settings = replace(SETTINGS, steps=2, weight_decay=0.0)
+    run(Loop(model, Regression(), settings, tmp_path / "state", tmp_path / "log.jsonl", exploded_norm=1000))
+    assert torch.equal(model.weight, start) != is_kept
+
+
 @pytest.mark.parametrize("seconds_a_step", [1, 4])
 def test_a_time_budget_anneals_to_its_end_at_any_speed(tmp_path, monkeypatch, seconds_a_step):
     ticks = []

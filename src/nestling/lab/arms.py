@@ -10,7 +10,7 @@ from nestling import memory
 from nestling.errors import InputError
 from nestling.lab.cells import CONV_SIZE, Cell, DeltaCell, LayerCell, MambaCell, RemovalCell
 from nestling.lab.model import AttentionBlock, RecurrentBlock
-from nestling.memory.resized import Resized
+from nestling.memory.resized import create_sized
 
 CAUSAL_SUFFIX = "_fwd"
 MEMORY_PREFIX = "memory:"
@@ -102,11 +102,7 @@ def _memory_arm(
     has_own_conv = "conv_size" in memory.option_names(name)
     if add_conv and has_own_conv:
         options["conv_size"] = CONV_SIZE
-
-    def layer() -> memory.Memory:
-        created = memory.create(name, mixer_size or dim, heads, **options)
-        return Resized(dim, created) if mixer_size else created
-
+    layer = partial(create_sized, name, dim, mixer_size, heads, options)
     return _layer_arm(layer, dim, add_conv and not has_own_conv, backend)
 
 

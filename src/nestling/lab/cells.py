@@ -13,6 +13,7 @@ from nestling.memory.parts import logit
 
 Slots = Tensor | slice
 CONV_SIZE = 4
+_FEW_SLOTS = 2  # For so few outputs, attending to every token costs less than a scan.
 
 
 class Projection(nn.Linear):
@@ -118,10 +119,32 @@ class MambaCell(Cell):
     def forward(self, x: Tensor, slots: Slots) -> Tensor:
         step = -log_sigmoid(-(self.step(x) + self.step_bias))
         v = self.v(x).view(*x.shape[:2], self.heads, -1)
-        q, k = (shared(x).expand(-1, -1, self.heads, -1) for shared in (self.q, self.k))
-        y, _ = ops.scan(q, k, step[..., None] * v, -step * self.log_decay_scale.exp(), backend=self.backend)
-        y = torch.addcmul(y[:, slots], self.skip[:, None], v[:, slots]).flatten(2)
+        q = self.q(x)
+        k = self.k(x)
+        g = -step * self.log_decay_scale.exp()
+        if isinstance(slots, Tensor) and len(slots) <= _FEW_SLOTS:
+            y = _dual_form(q[:, slots, 0], k[:, :, 0], v, step, g, slots)
+        else:
+            q, k = (shared.expand(-1, -1, self.heads, -1) for shared in (q, k))
+            y = ops.scan(q, k, step[..., None] * v, g, backend=self.backend)[0][:, slots]
+        y = torch.addcmul(y, self.skip[:, None], v[:, slots]).flatten(2)
         return self.out(y * F.silu(self.gate(x[:, slots])))
+
+
+def _dual_form(q: Tensor, k: Tensor, v: Tensor, step: Tensor, g: Tensor, slots: Tensor) -> Tensor:
+    """Mamba-2's outputs [B,S,H,V] at `slots`, as attention of their q [B,S,K] to k [B,T,K] and v [B,T,H,V].
+
+    `step` and the log decay g are [B,T,H].
+    """
+    time = torch.arange(k.shape[1], device=k.device)
+    is_read = (time <= slots[:, None])[..., None]  # [S,T,1]
+    decays = g[:, None] * is_read
+    # Summed from the slot backwards, so that the recent tokens' weights lose no precision.
+    later_decays = decays.flip(2).cumsum(2).flip(2) - decays
+    weights = (q @ k.mT)[..., None] * later_decays.clamp(min=-80).exp() * step[:, None] * is_read
+    # One product of every head's weights with every head's values is faster than many tiny ones.
+    products = weights.mT.flatten(1, 2) @ v.flatten(2)
+    return products.view(len(v), len(slots), v.shape[2], *v.shape[2:]).diagonal(dim1=2, dim2=3).mT
 
 
 class LayerCell(Cell):

@@ -17,6 +17,7 @@ from nestling.memory.rotary import rotate_at
 from nestling.memory.state import State
 from nestling.ops.backends import check_backend
 from nestling.ops.flags import is_free_to_read
+from nestling.ops.window_attention import WindowMask, has_native_kernel, window_attention
 
 _QUERY_BLOCK = 256  # queries that share one mask
 
@@ -40,7 +41,8 @@ class AttentionState(State):
 class Attention(Memory):
     """Causal attention over the whole document. Its state grows with every token.
 
-    It runs on PyTorch's fused attention under every `backend` but "reference", which is a token loop.
+    It runs on PyTorch's fused attention under every `backend` but "reference", which is a token loop. On a CPU, a
+    window has a faster kernel of its own.
 
     Args:
         persistent: learned tokens that every query sees (T19). They have no position, so half of each head's channels
@@ -52,7 +54,7 @@ class Attention(Memory):
 
     def __init__(self, dim: int, heads: int, backend: str = "auto", persistent: int = 0) -> None:
         super().__init__(dim, heads)
-        self.backend = "reference" if check_backend(backend) == "reference" else "torch"
+        self.backend = backend if check_backend(backend) in ("reference", "torch") else "auto"
         self.window: int | None = None
         self.qkv = Linear(dim, 3 * dim)
         self.out = Linear(dim, dim)
@@ -91,7 +93,11 @@ class Attention(Memory):
         values = torch.cat([state["values"][:, :, expired:], v.to(k.dtype)], 2)
 
         persistent_kv = self._persistent_slots(len(x))
-        if (reset is None and keys.shape[2] == k.shape[2]) or _is_one_document(position):
+        if self.window and reset is None and persistent_kv is None and has_native_kernel(q, self.backend):
+            visible = WindowMask(state["length"], x.shape[1], keys.shape[2] - x.shape[1], self.window, sinks=0)
+            y = window_attention(q.transpose(1, 2), keys, values, None, visible, self.head_dim**-0.5, v.dtype)
+            y = y.transpose(1, 2)
+        elif (reset is None and keys.shape[2] == k.shape[2]) or _is_one_document(position):
             y = _attend(q.to(v.dtype), k.to(v.dtype), v, None, self.window, persistent_kv)
         else:
             y = _attend(q.to(v.dtype), keys.to(v.dtype), values.to(v.dtype), position, self.window, persistent_kv)

@@ -25,6 +25,9 @@ class Memory(nn.Module, ABC):
     chunk_settings: ClassVar[tuple[str, ...]] = ()
     """The attributes that follow from the option `chunk_size`. A chunk schedule changes them during training."""
 
+    revision: ClassVar[int] = 0
+    """It rises when a release changes how a new layer starts, so that sweeps do not reuse the earlier layer's runs."""
+
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.dim = dim

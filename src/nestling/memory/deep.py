@@ -25,6 +25,7 @@ class DeepMemory(Memory):
     """
 
     chunk_settings = ("rule",)
+    revision = 1
 
     def __init__(
         self,

@@ -48,10 +48,12 @@ def names_of(kind: type[Memory]) -> list[str]:
 
 
 def source_digest(name: str) -> str:
-    """A digest of the file that defines a user's memory, so that results do not outlive an edit. Empty for ours."""
+    """Tells a memory's saved runs from those of its earlier forms: our `revision`, or a digest of a user's file."""
     option_names(name)
-    module = _CLASSES[name].__module__
-    file = None if module.startswith("nestling.") else getattr(sys.modules.get(module), "__file__", None)
+    cls = _CLASSES[name]
+    if cls.__module__.startswith("nestling."):
+        return f"revision {cls.revision}" if cls.revision else ""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:12] if file and Path(file).is_file() else ""
 
 

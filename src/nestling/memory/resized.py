@@ -1,9 +1,12 @@
 """A memory of one width inside a model of another."""
 
+from typing import Any
+
 from torch import Tensor
 
 from nestling.memory.base import Memory
 from nestling.memory.blocks import Linear
+from nestling.memory.registry import create
 from nestling.memory.state import State
 
 
@@ -28,3 +31,9 @@ class Resized(Memory):
 
     def start_decay(self, forgetting: float) -> bool:
         return self.inner.start_decay(forgetting)
+
+
+def create_sized(name: str, dim: int, size: int | None, heads: int, options: dict[str, Any]) -> Memory:
+    """A registered memory for a model of width `dim`. With a `size`, the memory itself has that width."""
+    created = create(name, size or dim, heads, **options)
+    return Resized(dim, created) if size else created

@@ -22,6 +22,7 @@ class Wiring(Memory):
     """A `Titans` memory, and attention that always sees `persistent` learned tokens. `options` go to the memory."""
 
     options_from = Titans
+    revision = Titans.revision
     slots_per_token = 1
 
     def __init__(

@@ -15,7 +15,7 @@ from nestling.engine.loading import TRAINED_TYPE
 from nestling.errors import InputError, check_choice, check_count
 from nestling.memory.first_defaults import FIRST_DEFAULTS
 from nestling.memory.registry import option_defaults
-from nestling.memory.resized import Resized
+from nestling.memory.resized import create_sized
 
 WIRINGS = ("dealt", "sequential", "nested", "independent")
 HOPE_ATTENTION = "hope_attention"
@@ -205,10 +205,9 @@ class NestlingConfig(LevelConfig):
         own = self.mixer_options if isinstance(self.mixer, str) else self.mixer_options.get(self._mixer_at(layer), {})
         options = self._former_defaults(mixer) | common | own | ({"chunk_size": chunk_size} if chunk_size else {})
         try:
-            created = memory.create(mixer, self.memory_width, self.num_attention_heads, **options)
+            return create_sized(mixer, self.hidden_size, self.mixer_size, self.num_attention_heads, options)
         except TypeError as error:
             raise InputError(f"mixer_options has a value of the wrong type: {error}") from error
-        return Resized(self.hidden_size, created) if self.mixer_size else created
 
     def _former_defaults(self, mixer: str) -> dict[str, Any]:
         """The recorded defaults that are no longer the memory's own."""

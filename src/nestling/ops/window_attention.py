@@ -76,11 +76,16 @@ def window_attention(
 
     With `past_is_constant`, the gradients of the past slots may be wrong, which saves time.
     """
-    if resolve_backend(backend, q.device, q.dtype) == "native" and fits_vectors(q):
+    if has_native_kernel(q, backend):
         options = (float(mask.window or 0), scale, float(mask.past if past_is_constant else 0))
         out, _ = native_window_attention(q, keys, values, *(sinks or (None, None, None)), mask.lengths, *options)
         return out.to(dtype)
     return _fused_attention(q, keys, values, sinks, mask, scale, dtype)
+
+
+def has_native_kernel(q: Tensor, backend: str) -> bool:
+    """Whether `window_attention` runs on the C++ kernel for such queries."""
+    return resolve_backend(backend, q.device, q.dtype) == "native" and fits_vectors(q)
 
 
 def _fused_attention(

@@ -63,7 +63,8 @@ class Loop:
 
     Among several processes the losses are averaged, and each makes `passes` forward passes in a step.
     `optimizers`, and the `rate_factor` of each step from 0, replace those that the settings describe. A group
-    with an `lr_share` trains at that multiple of the rate.
+    with an `lr_share` trains at that multiple of the rate. A gradient whose norm is not below `exploded_norm` counts
+    as zero, because its direction is noise.
     """
 
     def __init__(
@@ -76,12 +77,14 @@ class Loop:
         passes: int | None = None,
         optimizers: list[Optimizer] | None = None,
         rate_factor: Callable[[int], float] | None = None,
+        exploded_norm: float | None = None,
     ) -> None:
         self.model = model
         self.job = job
         self.settings = settings
         self.checkpoint = checkpoint
         self.log = log
+        self.exploded_norm = exploded_norm
         self.device = next(model.parameters()).device
         self.passes = passes or settings.accumulate
         self.is_sharded = uses_fsdp(settings.sharding)
@@ -160,7 +163,7 @@ class Loop:
         started = perf_counter()
         torch.manual_seed(hash((settings.seed, position.step)))  # dropout repeats after a resume, with no saved state
         loss, tokens = self._accumulate_gradients()
-        norm = float(processes.whole(nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip, foreach=True)))
+        norm = self._clip_gradients()
         self._require_finite({"loss": loss, "gradient": norm}, position.step + 1)
         lr = settings.lr * self.rate_factor(position.step)
         for optimizer in self.optimizers:
@@ -173,6 +176,15 @@ class Loop:
         record = {"step": position.step + 1, "tokens": position.tokens, "loss": loss, "lr": lr, "gradient_norm": norm}
         counts = self.job.counts() if hasattr(self.job, "counts") else {}
         return record | {name: processes.total(count).tolist() for name, count in counts.items()}
+
+    def _clip_gradients(self) -> float:
+        """Return the gradient's norm before clipping, or 0 if it was dropped."""
+        weights = list(self.model.parameters())
+        norm = float(processes.whole(nn.utils.clip_grad_norm_(weights, self.settings.clip, foreach=True)))
+        if self.exploded_norm is None or norm < self.exploded_norm:
+            return norm
+        self.model.zero_grad(set_to_none=False)
+        return 0.0
 
     def _accumulate_gradients(self) -> tuple[float, int]:
         """Run the forward and backward passes of one step. Return the mean loss and the tokens of all processes."""

@@ -1,10 +1,9 @@
 """Training on BABILong, as a job for the shared loop, with a curriculum of lengths."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,59 +14,21 @@ from transformers import PreTrainedTokenizerBase
 from nestling import memory
 from nestling.data.babi import Story
 from nestling.data.corpus import Corpus
-from nestling.errors import check_choice
 from nestling.lab.babilong.examples import Examples, Filler
-from nestling.lab.babilong.stories import TASKS, tell
+from nestling.lab.babilong.settings import BabilongSettings
+from nestling.lab.babilong.stories import tell
 from nestling.lab.babilong.vocabulary import task_words
 from nestling.lab.probes import ProbeBatch
 from nestling.labels import UNSCORED
 from nestling.models import NestlingForCausalLM
 from nestling.ops import choose_device
 from nestling.progress import Progress
-from nestling.training.config_file import merged
-from nestling.training.curricula import LengthRange, draw_length
+from nestling.training.curricula import draw_length
 from nestling.training.language import new_model
 from nestling.training.loop import Loop
-from nestling.training.settings import ModelSettings
 from nestling.training.steps import Position
 
-SHORTEST = 64
-LONGEST = 1 << 20
-SHAPE = {
-    "hidden_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 64,
-    "window": 256,
-    # Few words are ever answers. A tied head would push the embeddings of all the others together, names included.
-    "tie_word_embeddings": False,
-}
-# An object is found by way of its holder, which takes one layer for each step.
-_TWO_STEPS = {"lr": 4e-3, "config": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}}
-# A short story is soon learned. Only long examples then show the small writes that add up over millions of tokens.
-_SHORT_STORIES: dict[str, Any] = {"story_length": 256, "length": 65_536}
-TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "qa1": {"steps": 3000, "long_share": 0.5, "config": {"num_attention_heads": 1}} | _SHORT_STORIES,
-    "qa2": {"steps": 20_000} | _TWO_STEPS,
-    "qa3": {"steps": 10_000} | _TWO_STEPS,
-    "qa4": {
-        "steps": 7000,
-        "long_share": 0.2,
-        "story_length": 128,
-        "length": 65_536,
-        "config": {"num_hidden_layers": 2},
-    },
-    "qa5": {"steps": 4000} | _SHORT_STORIES,
-}
-CONV_SIZE = 8
-"""One write has to see a fact's name and its place, which span six tokens in "Mary went back to the kitchen"."""
-
-# A fact is told once, so one write has to store it. The curriculum starts short, where strong writes are safe.
-_STRONG_WRITES: dict[str, dict[str, Any]] = {"hope": {"start_rates": [0.5, 0.1]}, "titans": {"max_rate": 1.0}}
-_MAMBA_FORGETTING = 1e-3  # Mamba-2 can replace a fact only by forgetting it.
-_FEW_FACTS_LENGTH = 128
-_SHORTEST_LATE_LENGTH = 256
-_EXPLODED_NORM = 1000  # The usual norm is between 1 and 10.
+_EXPLODED_NORM = 1000  # The usual norm is between 1 and 10, but Hope's gradient can explode along a long example.
 _DECOYS = 50_000
 _DECOY_STORIES = 200
 _VALID_STORIES = 64
@@ -76,87 +37,10 @@ _SCORED_ROWS = 8
 _SEGMENT = 1024
 
 
-@dataclass(frozen=True, kw_only=True)
-class BabilongSettings(ModelSettings):
-    """The settings of a run on BABILong. docs/lab.md describes each."""
-
-    task: str = "qa1"
-    levels: tuple[int, ...] = ()
-    vocab_size: int = 512
-    length: int = 16_384
-    story_length: int = 1024
-    long_share: float = 0.3
-    batch_tokens: int = 1024
-    batch_size: int = 1
-    forgetting: float = 1e-7
-    lookalikes: float = 0.5
-    decoys: float = 0.5
-    lr: float = 7e-3
-    warmup: float = 0.02
-    decay: float = 0.3
-    weight_decay: float = 0.0
-    precision: str = "float32"
-    valid_every: int = 100_000
-    save_every: int = 500
-
-    @classmethod
-    def of(cls, **options: Any) -> "BabilongSettings":
-        """The task's defaults, changed by `options`."""
-        task = options.get("task", cls.task)
-        check_choice("--task", task, TASKS)
-        budget = {"steps": None} if "minutes" in options else {}
-        decay = {"forgetting": _MAMBA_FORGETTING} if options.get("mixer") == "mamba2" else {}
-        settings = cls(**merged(TASK_DEFAULTS[task] | budget | decay, options))
-        defaults = SHAPE | {"mixer_options": _mixer_options(settings.mixer)}
-        return replace(settings, config=merged(defaults, settings.config))
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("--task", self.task, TASKS)
-        self._check_between("length", SHORTEST, LONGEST)
-        self._check_between("story_length", _FEW_FACTS_LENGTH, LONGEST)
-        self._check_between("long_share", 0, 1)
-        self._check_between("batch_tokens", 1, LONGEST)
-        self._check_between("batch_size", 1, LONGEST)
-        self._check_positive("forgetting")
-        self._check_between("forgetting", 0, 0.5)
-        self._check_between("lookalikes", 0, 1)
-        self._check_between("decoys", 0, 1)
-
-    def curriculum(self) -> list[LengthRange]:
-        """First a few facts, then whole stories, and only then long gaps between the facts.
-
-        Short examples never stop, because they teach the task at far less cost.
-        """
-        few_facts = min(_FEW_FACTS_LENGTH, self.length)
-        story = min(self.story_length, self.length)
-        part_of_story = max(story // 4, SHORTEST)
-        short_share = 1 - self.long_share
-        return [
-            LengthRange(short_share / 7, SHORTEST, few_facts),
-            LengthRange(short_share / 2, part_of_story, story),
-            LengthRange(short_share, part_of_story, story),
-            LengthRange(1 - self.long_share / 2, min(_SHORTEST_LATE_LENGTH, self.length), self.length),
-        ]
-
-    def rows(self, length: int) -> int:
-        """The rows of a batch, which are more while they are short."""
-        return max(self.batch_size, self.batch_tokens // length)
-
-
-def _mixer_options(mixer: str | Sequence[str]) -> dict[str, Any]:
-    """The options that differ from each memory's defaults. Every convolution gets `CONV_SIZE`."""
-    if not isinstance(mixer, str):
-        return {name: _mixer_options(name) for name in mixer}
-    has_convolution = mixer in memory.names() and "conv_size" in memory.option_names(mixer)
-    return _STRONG_WRITES.get(mixer, {}) | ({"conv_size": CONV_SIZE} if has_convolution else {})
-
-
 class BabilongJob:
     """Each row is one story, read from an empty memory. The loss is that of the answers alone."""
 
-    def __init__(self, model: nn.Module, corpus: Corpus, settings: BabilongSettings) -> None:
-        self.weights = list(model.parameters())
+    def __init__(self, corpus: Corpus, settings: BabilongSettings) -> None:
         tokenizer = corpus.tokenizer
         self.settings = settings
         self.curriculum = settings.curriculum()
@@ -178,11 +62,7 @@ class BabilongJob:
         return F.cross_entropy(logits, targets) / settings.accumulate, batch.inputs.size
 
     def release(self, part: int) -> None:
-        """Drop a gradient that has exploded, as Hope's can along a long example. Its direction is noise."""
-        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
-        if not nn.utils.get_total_norm(gradients) < _EXPLODED_NORM:
-            for gradient in gradients:
-                gradient.zero_()
+        """Examples are independent, so there is no state to detach."""
 
     def counts(self) -> dict[str, Tensor]:
         return self.latest
@@ -207,8 +87,8 @@ def new_babilong_model(settings: BabilongSettings, tokenizer: PreTrainedTokenize
     model = new_model(settings, tokenizer)
     # At the high rate of these runs, embeddings of the usual size would be overwritten within a few steps.
     nn.init.normal_(model.embed_tokens.weight)
-    for block in model.layers:
-        cast(memory.Memory, block.mixer).start_decay(settings.forgetting)
+    for mixer, block in zip(model.config.mixers(), model.layers, strict=True):
+        cast(memory.Memory, block.mixer).start_decay(settings.forgetting_of(mixer))
     return model
 
 
@@ -222,7 +102,8 @@ def fit_babilong(
 ) -> Position:
     """Train `model` in place, resuming from `checkpoint` if that exists."""
     model.to(choose_device(settings.device))
-    return Loop(model, BabilongJob(model, corpus, settings), settings, checkpoint, log).run(progress)
+    job = BabilongJob(corpus, settings)
+    return Loop(model, job, settings, checkpoint, log, exploded_norm=_EXPLODED_NORM).run(progress)
 
 
 @torch.no_grad()

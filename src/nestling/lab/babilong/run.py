@@ -8,7 +8,8 @@ from typing import Any
 
 from nestling.data.corpus import Corpus, Text, hold_out
 from nestling.errors import InputError
-from nestling.lab.babilong.job import BabilongSettings, fit_babilong, new_babilong_model
+from nestling.lab.babilong.job import fit_babilong, new_babilong_model
+from nestling.lab.babilong.settings import BabilongSettings
 from nestling.lab.babilong.vocabulary import word_tokenizer
 from nestling.ops import choose_device
 from nestling.progress import Progress, silent

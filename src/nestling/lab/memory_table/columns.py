@@ -16,8 +16,9 @@ from nestling.data.corpus import Corpus
 from nestling.errors import InputError, check_choice, check_count
 from nestling.lab.arms import MEMORY_PREFIX
 from nestling.lab.babilong.examples import Examples, Filler
-from nestling.lab.babilong.job import LONGEST, BabilongSettings, final_accuracy, fit_babilong, new_babilong_model
+from nestling.lab.babilong.job import final_accuracy, fit_babilong, new_babilong_model
 from nestling.lab.babilong.run import check_babilong_fits
+from nestling.lab.babilong.settings import LONGEST, BabilongSettings
 from nestling.lab.babilong.stories import TASKS as BABI_TASKS
 from nestling.lab.fitting import fit
 from nestling.lab.memory_table.inputs import TableInputs
