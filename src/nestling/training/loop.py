@@ -161,7 +161,7 @@ class Loop:
         position = self.position
         settings = self.settings
         started = perf_counter()
-        torch.manual_seed(hash((settings.seed, position.step)))  # dropout repeats after a resume, with no saved state
+        self._seed(hash((settings.seed, position.step)))  # dropout repeats after a resume, with no saved state
         loss, tokens = self._accumulate_gradients()
         norm = self._clip_gradients()
         self._require_finite({"loss": loss, "gradient": norm}, position.step + 1)
@@ -176,6 +176,13 @@ class Loop:
         record = {"step": position.step + 1, "tokens": position.tokens, "loss": loss, "lr": lr, "gradient_norm": norm}
         counts = self.job.counts() if hasattr(self.job, "counts") else {}
         return record | {name: processes.total(count).tolist() for name, count in counts.items()}
+
+    def _seed(self, seed: int) -> None:
+        """`torch.manual_seed` records a traceback for each kind of accelerator, which slows a small model's steps."""
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
 
     def _clip_gradients(self) -> float:
         """Return the gradient's norm before clipping, or 0 if it was dropped."""
