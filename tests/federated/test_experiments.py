@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from random import Random
 
+import numpy as np
 import pytest
 
 from nestling.errors import InputError
@@ -14,6 +15,7 @@ from nestling.federated.experiments.needles import ALL_TEMPLATES, with_letters
 from nestling.federated.experiments.results import ArmScores, ExperimentResults, tables
 from nestling.federated.local_training import LocalTrainer
 from nestling.federated.plan import starting_plan
+from nestling.federated.weights import WeightLayout, copy_of
 from nestling.training.config_file import read_config_file
 
 RECIPES = Path(__file__).parents[2] / "recipes/federated"
@@ -52,6 +54,15 @@ def test_a_claim_is_judged_by_its_paired_interval_and_only_at_equal_attention():
     assert "spans differ" in verdicts[3] and verdicts[4] == "not tested: add the arm fedala"
     accuracies = table_of("Right answers", "needles", marks).rows
     assert [row[1] for row in accuracies[:5]] == ["full"] * 4 + ["64"] and accuracies[-1][::2] == ["chance", "25.0%"]
+
+
+@pytest.mark.parametrize(("lost", "expected"), [(1, "reproduced"), (10, "undecided"), (40, "not reproduced")])
+def test_averaging_is_cheap_only_if_the_interval_rules_out_a_cost_of_five_points(lost, expected):
+    marks = [
+        ArmScores("mag", None, [False] * lost + [True] * (200 - lost)),
+        ArmScores("mag, before averaging", "north", [True] * 200),
+    ]
+    assert table_of("The paper's claims", "needles", marks).rows[-1][-1] == expected
 
 
 def test_a_stream_can_fall_further_and_still_have_the_higher_loss():
@@ -130,6 +141,22 @@ def test_a_stopped_run_resumes_to_the_same_result_and_a_wider_grid_keeps_its_tri
     assert cli(*command([0.001, 0.1], "out")).json() == unbroken
     assert len(fits) == 8 + 1 and len(scorings) == len(unbroken["tests"]) + 1
     assert len(cli(*command([0.001, 0.01, 0.1], "out")).json()["trials"]) == 3 and len(fits) == 8 + 1 + 4
+
+
+@pytest.mark.slow
+def test_each_site_is_also_tested_with_the_weights_that_it_sent(cli, words, monkeypatch):
+    tested = []
+
+    def choose(model, memories, item):
+        tested.append((item.site, WeightLayout(model, Plan()).flatten(copy_of(model))))
+        return [0]
+
+    monkeypatch.setattr(running, "choose", choose)
+    assert cli(*words("needles", "--arms", "mag", "--window", "none", "--rounds", 1)).code == 0
+    (_, average), *_ = tested
+    own = dict(tested[-4:])  # The last four tests are two for each site.
+    assert len(own) == 2 and not any(np.array_equal(weights, average) for weights in own.values())
+    np.testing.assert_allclose(np.mean(list(own.values()), 0), average, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ class Site:
         if proximal and trainer.plan.method == "fedssi":
             for name, gained in proximal.importance(trained).items():
                 local_state[_IMPORTANCE + name] = importance[name] + gained
-        save_tensors(self.folder.work / f"{round_}.safetensors", local_state)
+        save_tensors(local_weights_file(self.path, round_), local_state)
         for _, old in self._kept_files(round_)[:-1]:  # The server may ask for this round again, but for no earlier one.
             old.unlink()
 
@@ -248,6 +248,11 @@ class Site:
     def _to_send(self, scores: dict[str, float]) -> dict[str, float]:
         """Scores carry no noise, so a site with differential privacy does not send them."""
         return {EXAMPLES: len(self.examples.train)} | ({} if self.privacy else scores)
+
+
+def local_weights_file(site_folder: Path, round_: int) -> Path:
+    """Where a site keeps the weights that it trained in a round, as they were before averaging."""
+    return RunFolder(site_folder).work / f"{round_}.safetensors"
 
 
 def piece_length(terms: Terms, model: GraftForCausalLM) -> int:

@@ -10,6 +10,8 @@ from nestling.federated.plan import METHODS, SERVER_MOMENTUM, SHORT_ROUNDS, Plan
 
 PAPER_RANK = 16
 BASELINES = METHODS[1:]
+BEFORE_AVERAGING = "mag, before averaging"
+"""The report's row for each site's own weights after its last round, on its own tests."""
 ROUND_PARTS = "round_parts"
 """A setting of arms only: each round is split into so many shorter ones, which do as much work together."""
 

@@ -129,7 +129,7 @@ def _alone_table(results: ExperimentResults) -> Table:
 def _claim_table(results: ExperimentResults, rows: dict[str, dict[int, Any]]) -> Table:
     claims = CLAIMS[results.experiment] if "mag" in rows else []
     cells = [[claim.text, *_judge(claim, results, rows)] for claim in claims]
-    note = "The lead is paired, and above zero where it favours mag. It is undecided if its 95% interval holds zero."
+    note = "The lead is paired, and above zero where it favours mag. A verdict needs its whole 95% interval to agree."
     return Table("The paper's claims", ["claim", "mag's lead", "verdict"], cells, note)
 
 
@@ -146,7 +146,7 @@ def _judge(claim: Claim, results: ExperimentResults, rows: dict[str, dict[int, A
     if not leads:
         return "", "not tested: there are no such tests"
     interval = stats.t_interval(leads) if results.is_stream else stats.mean_interval(leads)
-    return with_interval(fmean(leads), interval, claim.form), verdict(interval)
+    return with_interval(fmean(leads), interval, claim.form), verdict(interval, claim.margin)
 
 
 def _trial_table(trials: list[ArmTrial]) -> Table:

@@ -18,7 +18,7 @@ from nestling.federated.experiments.scoring import EvalItem, choose, stream_loss
 from nestling.federated.experiments.tuning import ArmTuner, TrainedGraft, short_digest
 from nestling.federated.local_training import is_above_backbone
 from nestling.federated.plan import Plan
-from nestling.federated.weights import open_graft
+from nestling.federated.weights import assign, copy_of, load_tensors, open_graft
 from nestling.files import atomic_write
 from nestling.models import GraftForCausalLM, fingerprint, load_model_tokenizer
 from nestling.ops import choose_device
@@ -158,7 +158,11 @@ def _evaluate(
     marks = []
     together = dict[TrainedGraft, GraftForCausalLM]()
     for one in trained:
+        if one.local_weights and not items[0].options:  # The paper compares these on questions only.
+            continue
         model = open_graft(one.folder, precision).to(choose_device(device))
+        if one.local_weights:
+            assign(model, copy_of(model) | load_tensors(one.local_weights))
         models = {one: model}
         if one.arm in _ALSO_WITHOUT_WRITES:
             models[one._replace(arm=f"{one.arm}, writes off")] = without_writes(model)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from nestling.errors import RunFailed
 from nestling.federated.direct import open_sites, run_directly
-from nestling.federated.experiments.arms import ARMS, Grid, edges, grid_points, trial_plan
+from nestling.federated.experiments.arms import ARMS, BEFORE_AVERAGING, Grid, edges, grid_points, trial_plan
 from nestling.federated.experiments.results import ArmTrial
 from nestling.federated.local_training import HiddenStateCache
 from nestling.federated.plan import Plan
 from nestling.federated.record import ServerFolder
-from nestling.federated.site import Site
+from nestling.federated.site import Site, local_weights_file
 from nestling.federated.weights import copy_of
 from nestling.records import read_record, write_record
 
@@ -30,11 +30,15 @@ logger = logging.getLogger(__name__)
 
 
 class TrainedGraft(NamedTuple):
-    """The folder of a trained graft. `owner` names its site, if it belongs to a single one."""
+    """The folder of a trained graft. `owner` names its site, if it belongs to a single one.
+
+    The file `local_weights` holds that site's weights from before the last averaging, to be tested in their place.
+    """
 
     arm: str
     folder: Path
     owner: str | None = None
+    local_weights: Path | None = None
 
 
 @dataclass
@@ -120,7 +124,12 @@ class ArmTuner:
         is_personal = plan.personal_steps or plan.share == "gates" or plan.method == "fedala"
         if is_personal and ARMS[arm].sites == "each":
             return [TrainedGraft(arm, self._folder(arm, point, None) / "sites" / site, site) for site in self.clients]
-        return [TrainedGraft(arm, self._folder(arm, point, owner), owner) for owner in self._federations(arm)]
+        grafts = [TrainedGraft(arm, self._folder(arm, point, owner), owner) for owner in self._federations(arm)]
+        if arm == "mag":
+            for site in self.clients:
+                folder = self._folder(arm, point, None) / "sites" / site
+                grafts.append(TrainedGraft(BEFORE_AVERAGING, folder, site, local_weights_file(folder, plan.rounds)))
+        return grafts
 
 
 def short_digest(value: object) -> str:
