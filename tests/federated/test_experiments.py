@@ -177,7 +177,7 @@ def test_a_trial_that_fails_leaves_the_others(cli, words, monkeypatch):
     [
         ("averaging", "needles", 8, "Each site alone"),
         ("paper", "needles", "none", "more needles"),
-        ("paper", "streaming", "none", "falls further"),
+        ("streaming", "streaming", "none", "falls further"),
         ("ablations", "ablations", "none", "Training LoRA"),
     ],
 )
