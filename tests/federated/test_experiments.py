@@ -160,6 +160,13 @@ def test_each_site_is_also_tested_with_the_weights_that_it_sent(cli, words, monk
 
 
 @pytest.mark.slow
+def test_the_cost_of_averaging_is_also_tested_when_lora_stays_local(cli, words):
+    outcome = cli(*words("needles", "--arms", "mag", "--window", "none", "--rounds", 1, "--set", "share=gates"))
+    assert outcome.code == 0
+    assert "mag, before averaging" in outcome.out and "add the arm mag" not in outcome.out
+
+
+@pytest.mark.slow
 def test_a_trial_that_fails_leaves_the_others(cli, words, monkeypatch):
     fit = LocalTrainer.fit
     monkeypatch.setattr(LocalTrainer, "fit", lambda self, *more: 1 / (self.plan.lora_lr < 1) and fit(self, *more))

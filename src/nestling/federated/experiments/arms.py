@@ -11,7 +11,6 @@ from nestling.federated.plan import METHODS, SERVER_MOMENTUM, SHORT_ROUNDS, Plan
 PAPER_RANK = 16
 BASELINES = METHODS[1:]
 BEFORE_AVERAGING = "mag, before averaging"
-"""The report's row for each site's own weights after its last round, on its own tests."""
 ROUND_PARTS = "round_parts"
 """A setting of arms only: each round is split into so many shorter ones, which do as much work together."""
 
@@ -30,12 +29,14 @@ class FederatedArm(NamedTuple):
     """Changes to a federation's `plan` and `graft`.
 
     `sites` is "each" for one federation of all clients, "pooled" for centralised training, "alone" for a separate
-    run for each client, or "none" for no training.
+    run for each client, or "none" for no training. `local_row` names a further row of the report, which tests each
+    site's weights from before the last averaging.
     """
 
     plan: dict[str, Any]
     graft: dict[str, Any]
     sites: str = "each"
+    local_row: str | None = None
 
 
 ARMS = {
@@ -52,7 +53,7 @@ ARMS = {
     "fednl_lora": FederatedArm(_DEFAULT, _LORA),
     "fednl_gates": FederatedArm(_DEFAULT | {"share": "gates"}, _LORA),
     **{method: FederatedArm({"method": method}, _LORA) for method in BASELINES},
-    "mag": FederatedArm({}, _GATE),
+    "mag": FederatedArm({}, _GATE, local_row=BEFORE_AVERAGING),
     "mag_frozen_lora": FederatedArm({}, _GATE | {"lora_rank": None}),
     "mag_alone": FederatedArm({}, _GATE | {"memory": "mag_alone"}),
     "mag_hebbian": FederatedArm({}, _GATE | {"memory": "mag_hebbian"}),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from nestling.errors import RunFailed
 from nestling.federated.direct import open_sites, run_directly
-from nestling.federated.experiments.arms import ARMS, BEFORE_AVERAGING, Grid, edges, grid_points, trial_plan
+from nestling.federated.experiments.arms import ARMS, Grid, edges, grid_points, trial_plan
 from nestling.federated.experiments.results import ArmTrial
 from nestling.federated.local_training import HiddenStateCache
 from nestling.federated.plan import Plan
@@ -122,13 +122,15 @@ class ArmTuner:
     def _grafts(self, arm: str, point: Mapping[str, Any]) -> list[TrainedGraft]:
         plan = Plan.of(**trial_plan(arm, self.plan, point))
         is_personal = plan.personal_steps or plan.share == "gates" or plan.method == "fedala"
+        site_folders = {site: self._folder(arm, point, None) / "sites" / site for site in self.clients}
         if is_personal and ARMS[arm].sites == "each":
-            return [TrainedGraft(arm, self._folder(arm, point, None) / "sites" / site, site) for site in self.clients]
-        grafts = [TrainedGraft(arm, self._folder(arm, point, owner), owner) for owner in self._federations(arm)]
-        if arm == "mag":
-            for site in self.clients:
-                folder = self._folder(arm, point, None) / "sites" / site
-                grafts.append(TrainedGraft(BEFORE_AVERAGING, folder, site, local_weights_file(folder, plan.rounds)))
+            grafts = [TrainedGraft(arm, folder, site) for site, folder in site_folders.items()]
+        else:
+            grafts = [TrainedGraft(arm, self._folder(arm, point, owner), owner) for owner in self._federations(arm)]
+        local_row = ARMS[arm].local_row
+        if local_row:
+            for site, folder in site_folders.items():
+                grafts.append(TrainedGraft(local_row, folder, site, local_weights_file(folder, plan.rounds)))
         return grafts
 
 
