@@ -54,6 +54,11 @@ def test_the_floors_are_the_published_ones(task, floors):
         assert abs(found - float(printed)) <= 0.5001 * 10 ** (2 - len(printed))
 
 
+@pytest.mark.parametrize(("name", "values"), [("haystack", 57), ("zoology", 4096)])
+def test_the_floor_of_a_single_pair_is_a_blind_guess(name, values):
+    assert max(create_task(name, pairs=1).floors().values()) == 1 / values
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_mqar_asks_one_key_of_its_table(shuffled):
     examples = rows("mqar", pairs=8, shuffled=shuffled)

@@ -34,6 +34,8 @@ class TableTask(Probe):
     def floors(self) -> dict[str, float]:
         pairs = self.pairs
         values = MASK - FIRST_KEY - self.pairs
+        if pairs == 1:  # Answering with a value from the table then solves the task.
+            return {"value marginal": 1 / values}
         return {
             "value marginal": 1 / values,
             "table": 1 / pairs,
@@ -172,7 +174,8 @@ class Zoology(Probe):
         return {"width": 64, "layers": 2, "stop_at": 0.99} | training
 
     def floors(self) -> dict[str, float]:
-        return {"value marginal": 1 / (self.vocabulary - self.vocabulary // 2), "table": 1 / self.pairs}
+        marginal = {"value marginal": 1 / (self.vocabulary - self.vocabulary // 2)}
+        return marginal if self.pairs == 1 else marginal | {"table": 1 / self.pairs}
 
     def sample(self, random: Random, count: int, gap: int | None = None) -> ProbeBatch:
         half = self.vocabulary // 2
