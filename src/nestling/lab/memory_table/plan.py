@@ -11,32 +11,30 @@ from nestling.lab.memory_table.rows import Row
 from nestling.training.config_file import check_keys, check_types, plain_keys
 
 _LIMITS = {"state": 1 << 24, "width": 4096, "seeds": 100, "steps": 10**9}
-_PROBE = {"steps": 1000, "batch_size": 32, "lr": 1e-2, "test_examples": 512}
-_RECALL = _PROBE | {"shuffled": True, "stop_at": 0.99}
-_MAD = _PROBE | {"steps": 1000, "batch_size": 16}
-_BABILONG = {"steps": 1000, "lr": 7e-3}
+# A whole table is about 1,400 runs, so each gets a few seconds: enough for the quicker memories to learn the task.
+_PROBE = {"steps": 400, "lr": 1e-2, "test_examples": 256}
+_RECALL = _PROBE | {"steps": 500, "lr": 6e-3, "shuffled": True, "stop_at": 0.99}
 _LANGUAGE = {
-    "config": {"hidden_size": 64, "num_hidden_layers": 2},
-    "parameters": 200_000,
-    "batch_size": 8,
+    "config": {"hidden_size": 48, "num_hidden_layers": 1},
+    "parameters": 120_000,
+    "batch_size": 4,
     "length": 256,
 }
 
 COLUMNS: dict[str, dict[str, Any]] = {
-    "mqar": _RECALL | {"task": "mqar", "pairs": 24, "queries": 24},
-    "needle": _RECALL | {"task": "haystack", "pairs": 1, "length": 256, "batch_size": 16},
-    "multi_key": _RECALL | {"task": "haystack", "pairs": 4, "queries": 4, "length": 256, "batch_size": 16},
-    "mad_recall": _MAD | {"task": "mad_recall", "stop_at": 0.99},
-    "mad_noisy_recall": _MAD | {"task": "mad_noisy_recall", "stop_at": 0.99},
-    "mad_fuzzy_recall": _MAD | {"task": "mad_fuzzy_recall"},
-    "mad_selective_copy": _MAD | {"task": "mad_selective_copy"},
-    "mad_compression": _MAD | {"task": "mad_compression"},
-    "mad_memorisation": _MAD | {"task": "mad_memorisation", "steps": 400},
-    "parity": _PROBE | {"task": "parity", "length": 24, "steps": 600, "batch_size": 16},
-    "s5": _PROBE | {"task": "s5", "depth": 2, "batch_size": 128},
-    "qa1": _BABILONG | {"task": "qa1", "length": 1024, "test_length": 4096},
-    "perplexity": _LANGUAGE | {"task": "perplexity", "steps": 500, "lr": 5e-3},
-    "tokens_per_second": _LANGUAGE | {"task": "speed"},
+    "mqar": _RECALL | {"task": "mqar", "pairs": 8, "queries": 8, "batch_size": 32},
+    "needle": _RECALL | {"task": "haystack", "pairs": 1, "length": 32, "batch_size": 48},
+    "multi_key": _RECALL | {"task": "haystack", "pairs": 4, "queries": 4, "length": 32, "batch_size": 40},
+    "mad_recall": _PROBE | {"task": "mad_recall", "batch_size": 8},
+    "mad_noisy_recall": _PROBE | {"task": "mad_noisy_recall", "batch_size": 8},
+    "mad_fuzzy_recall": _PROBE | {"task": "mad_fuzzy_recall", "vocabulary": 9, "length": 48, "batch_size": 16},
+    "mad_selective_copy": _PROBE | {"task": "mad_selective_copy", "pairs": 6, "length": 48, "batch_size": 20},
+    "mad_compression": _PROBE | {"task": "mad_compression", "vocabulary": 8, "length": 16, "batch_size": 32},
+    "mad_memorisation": _PROBE | {"task": "mad_memorisation", "steps": 60, "batch_size": 24},
+    "parity": _PROBE | {"task": "parity", "length": 16, "batch_size": 32},
+    "qa1": {"task": "qa1", "steps": 500, "length": 128, "test_length": 256, "lr": 6e-3},
+    "perplexity": _LANGUAGE | {"task": "perplexity", "steps": 300, "valid_tokens": 16_384, "lr": 1.5e-2},
+    "tokens_per_second": _LANGUAGE | {"task": "speed", "length": 2048},
 }
 """The columns of a table whose config has none."""
 
