@@ -10,6 +10,7 @@ import torch
 from nestling import memory, ops
 from nestling.errors import InputError, RunFailed
 from nestling.ops.cuda import linear, self_check, support
+from nestling.ops.cuda.tuning import untuned
 from tests.ops.cases import assert_matches_oracle, deep_inputs, scan_inputs
 from tests.ops.test_oracle import SCANS, strided
 
@@ -92,27 +93,65 @@ def test_a_kernel_that_scales_its_queries_is_refused_at_first_use(calls, monkeyp
         ops.gated_delta_rule(**scan_inputs((1, 4, 1, 16, 16), "beta"), backend="cuda")
 
 
-def test_auto_keeps_to_torch_until_the_kernels_have_passed_on_hardware(monkeypatch, caplog):
-    assert ops.resolve_backend("auto", "cuda", torch.float32) == "torch"
+def test_gradients_are_checked_at_the_first_use_that_takes_them(calls, monkeypatch):
+    right = linear.kernel
+
+    def wrong_gradient(*names):
+        return lambda **given: right(*names)(**given | {"q": 2 * given["q"] - given["q"].detach()})
+
+    monkeypatch.setattr(linear, "kernel", wrong_gradient)
+    inputs = scan_inputs((1, 4, 1, 16, 16), "beta")
+    with torch.no_grad():
+        ops.gated_delta_rule(**inputs, backend="cuda")
+    with pytest.raises(RunFailed, match="scan differs"):
+        ops.gated_delta_rule(**inputs, backend="cuda")
+
+
+def test_cuda_names_what_it_cannot_run():
     assert ops.resolve_backend("cuda", "cuda", torch.float32) == "cuda"
     for device, dtype, named in (("cpu", torch.float32, "needs a CUDA GPU"), ("cuda", torch.float64, "float64")):
         with pytest.raises(InputError, match=named):
             ops.resolve_backend("cuda", device, dtype)
-    monkeypatch.setattr(support, "HAS_PASSED_ON_HARDWARE", True)
-    assert ops.resolve_backend("auto", "cuda", torch.float32) == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_deep", "expected"), [((9, 0), True, "cuda"), ((9, 0), False, "torch"), ((8, 6), True, "torch")]
+)
+def test_auto_chooses_the_deep_kernels_alone_and_only_on_proven_gpus(capability, is_deep, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert ops.resolve_backend("auto", "cuda", torch.float32, is_deep) == expected
+
+
+def test_auto_names_the_extra_that_a_proven_gpu_lacks(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(support, "is_installed", lambda: False)
-    assert ops.resolve_backend("auto", "cuda", torch.float32) == "torch" and "nestling[cuda]" in caplog.text
+    assert ops.resolve_backend("auto", "cuda", torch.float32, is_deep=True) == "torch"
+    assert "nestling[cuda]" in caplog.text
 
 
-@pytest.mark.parametrize("module", ["deep", "linear_memory"])
-def test_a_size_without_kernels_falls_back_once_under_auto_and_raises_under_cuda(module, monkeypatch, caplog):
-    monkeypatch.setattr(f"nestling.ops.{module}.resolve_backend", lambda *_: "cuda")
-    if module == "deep":
-        function, inputs = ops.deep_memory, deep_inputs((1, 3, 1, 80, 80), ops.DeepRule())
-    else:
-        function, inputs = ops.scan, scan_inputs((1, 3, 1, 300, 4))
+def test_a_check_tries_one_configuration_and_leaves_the_search_as_it_was():
+    import triton
+
+    from nestling.ops.cuda import tiles
+
+    configs = [triton.Config({}, num_warps=warps, num_stages=stages) for warps in (2, 4) for stages in (3, 2)]
+    tuner = triton.autotune(configs, key=[])(tiles.row_dot)
+    with untuned():
+        assert tuner.prune_configs({}) == [configs[3]]
+    assert tuner.prune_configs({}) == configs
+
+
+def test_keys_beyond_the_kernels_are_refused(monkeypatch):
+    monkeypatch.setattr("nestling.ops.linear_memory.resolve_backend", lambda *_: "cuda")
+    with pytest.raises(InputError, match="up to"):
+        ops.scan(**scan_inputs((1, 3, 1, 300, 4)), backend="cuda")
+
+
+def test_a_size_without_kernels_falls_back_once_under_auto_and_raises_under_cuda(monkeypatch, caplog):
+    monkeypatch.setattr("nestling.ops.deep.resolve_backend", lambda *_, **__: "cuda")
+    inputs = deep_inputs((1, 3, 1, 80, 80), ops.DeepRule())
     with caplog.at_level(logging.WARNING):
-        first, second = (function(**inputs)[0] for _ in range(2))
+        first, second = (ops.deep_memory(**inputs)[0] for _ in range(2))
     assert torch.equal(first, second) and caplog.text.count("slower torch back end") == 1
     with pytest.raises(InputError, match="up to"):
-        function(**inputs, backend="cuda")
+        ops.deep_memory(**inputs, backend="cuda")

@@ -45,7 +45,17 @@ def layer(length: int, name: str, backend: str) -> Workload:
 def compiled_layer(length: int, name: str) -> Workload:
     """The `torch` back end with its chunk compiled. Compiling the loop too would unroll hundreds of them."""
     workload = layer(length, name, "torch")
-    chunk = torch.compile(deep._chunk, dynamic=False)
+    eager_chunk = deep._chunk
+
+    def flat_chunk(*arguments: Any) -> tuple[Any, ...]:
+        out, surprise, state = eager_chunk(*arguments)
+        return out, surprise, state.change, state.velocity  # torch 2.11 returns a `_replace`d tuple empty.
+
+    compiled_chunk = torch.compile(flat_chunk, dynamic=False)
+
+    def chunk(*arguments: Any) -> tuple[Any, ...]:
+        out, surprise, change, velocity = compiled_chunk(*arguments)
+        return out, surprise, arguments[-1]._replace(change=change, velocity=velocity)
 
     def run() -> Tensors:
         with patch.object(deep, "_chunk", chunk):
@@ -55,4 +65,11 @@ def compiled_layer(length: int, name: str) -> Workload:
 
 
 def titans_pytorch(length: int) -> Workload:
-    return workloads.sequence_layer(length, DIM, peers.neural_memory(DIM, HEADS, 2 * DIM // HEADS, 16), batch=BATCH)
+    """Its scan is TorchScript, whose fuser writes CUDA code for bfloat16 that does not compile."""
+    workload = workloads.sequence_layer(length, DIM, peers.neural_memory(DIM, HEADS, 2 * DIM // HEADS, 16), batch=BATCH)
+
+    def run() -> Tensors:
+        with torch.jit.fuser("none"):
+            return workload.run()
+
+    return replace(workload, run=run)

@@ -16,6 +16,7 @@ from nestling.errors import InputError
 from nestling.files import naming_write_errors
 from nestling.memory import State
 from nestling.memory.blocks import Linear, RMSNorm
+from nestling.memory.deep import DeepMemory
 from nestling.models.blocks import Block
 from nestling.models.config import NestlingConfig
 from nestling.models.decoding import TrainedStep, can_decode_natively
@@ -70,7 +71,10 @@ class NestlingForCausalLM(StreamingModel):
     def backend(self) -> str:
         """The back end that the mixers run on: the kernels', if any of them is on those."""
         dtype = working_dtype(self.embed_tokens.weight)
-        chosen = [ops.resolve_backend(getattr(b.mixer, "backend", "torch"), self.device, dtype) for b in self._blocks()]
+        chosen = []
+        for block in self._blocks():
+            is_deep = any(isinstance(part, DeepMemory) for part in block.mixer.modules())
+            chosen.append(ops.resolve_backend(getattr(block.mixer, "backend", "torch"), self.device, dtype, is_deep))
         return next((kernels for kernels in ("native", "cuda") if kernels in chosen), chosen[0])
 
     @property

@@ -19,12 +19,16 @@ def check_backend(backend: str) -> str:
     return backend
 
 
-def resolve_backend(backend: str, device: torch.device | str, dtype: torch.dtype) -> str:
-    """The back end that runs for such inputs. `auto` means `native` wherever it can, and `torch` elsewhere."""
+def resolve_backend(backend: str, device: torch.device | str, dtype: torch.dtype, is_deep: bool = False) -> str:
+    """The back end that runs for such inputs. `auto` means `native` wherever it can, and `torch` elsewhere.
+
+    For a memory that `is_deep`, it means `cuda` on the GPUs where those kernels have been checked. It never chooses
+    fla-core's kernels for the linear memories, because their products are coarser than float32's.
+    """
     if check_backend(backend) in ("reference", "torch"):
         return backend
     device = torch.device(device)
-    if backend == "cuda" or (backend == "auto" and device.type == "cuda" and support.HAS_PASSED_ON_HARDWARE):
+    if backend == "cuda" or (backend == "auto" and is_deep and support.is_proven(device)):
         return support.settle(backend, support.obstacle(device, dtype))
     suits_native = device.type == "cpu" and dtype != torch.float64
     if backend == "auto":

@@ -50,7 +50,7 @@ def deep_memory(
     check_flags(q, mask, reset)
     dtype = working_dtype(v)
     asked = backend
-    backend = resolve_backend(rule_backend(rule, backend), q.device, dtype)
+    backend = resolve_backend(rule_backend(rule, backend), q.device, dtype, is_deep=True)
     if backend == "cuda":
         backend = support.settle(asked, plan.obstacle(rule, *weights.w_in.shape[2:]))
     tokens = Tokens(q.to(dtype), k.to(dtype), v.to(dtype), rate.to(dtype), decay.to(dtype), cast(momentum, dtype))

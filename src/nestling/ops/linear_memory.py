@@ -93,10 +93,9 @@ def _dispatch(
 
     out_dtype = v.dtype
     dtype = working_dtype(v)
-    asked = backend
     backend = resolve_backend(backend, k.device, dtype)
     if backend == "cuda":  # fla-core has no transposed read.
-        backend = "torch" if transposed else support.settle(asked, linear.obstacle(k))
+        backend = "torch" if transposed else support.settle(backend, linear.obstacle(k))
     coarse = backend == "cuda" and support.is_coarse(v)
     q = q.to(dtype)
     k = k.to(dtype)

@@ -1,10 +1,20 @@
 """The test module that `nestling check-gpu` hands to pytest."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+import pytest
+
+from nestling.ops.cuda.tuning import untuned
 from nestling.testing import ON_CUDA, MemoryContract, cases_of
 
 _LARGE_STATES = (1e2, 1e6)  # Their keys are not of length one.
+
+
+@pytest.fixture(autouse=True)
+def _without_tuning() -> Iterator[None]:
+    with untuned():
+        yield
 
 
 class TestCuda(MemoryContract):

@@ -1,6 +1,9 @@
 """The first call of each kind is tried on a small random problem, and compared with the `torch` back end."""
 
-from collections.abc import Callable, Hashable, Sequence
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch.utils import _pytree as pytree
 from nestling.errors import RunFailed
 from nestling.ops.backends import no_autocast
 from nestling.ops.compiling import never_compiled
+from nestling.ops.cuda.tuning import untuned
 from nestling.ops.deep_rule import DeepRule, DeepState, DeepWeights, Tokens
 
 Primitive = Callable[..., Any]
@@ -19,7 +23,10 @@ ROWS = 2
 LENGTH = 37
 HEADS = 2
 _TOLERANCES = {False: 5e-3, True: 5e-2}  # by `coarse`. Even in float32, fla's products are TF32.
+_PATIENCE_SECONDS = 10
 _passed: set[Hashable] = set()
+
+logger = logging.getLogger(__name__)
 
 
 @never_compiled
@@ -64,8 +71,12 @@ def check_scan(ours: Primitive, plain: Primitive, given: Sequence[Tensor | None]
 def _check(
     kind: tuple[Any, ...], like: Tensor, coarse: bool, ours: Primitive, plain: Primitive, problem: Primitive
 ) -> None:
-    """Training on a stretch, and decoding one token."""
-    key = (kind, like.device, coarse)
+    """A stretch of tokens, and then a single one.
+
+    Gradients are compared only if the caller takes them, since the backward kernel is by far the slowest to compile.
+    """
+    trains = torch.is_grad_enabled()
+    key = (kind, like.device, coarse, trains)
     if key in _passed:
         return
     generator = torch.Generator().manual_seed(0)
@@ -75,10 +86,10 @@ def _check(
 
     # Activation checkpointing must not count this work, which its second pass would not repeat.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-    with torch.inference_mode(False), no_autocast(like), unhooked:
+    with torch.inference_mode(False), no_autocast(like), unhooked, untuned(), _explaining_a_wait():
         for length in (LENGTH, 1):
             inputs = problem(noise, length)
-            found, expected = (_results(run, inputs, trains=length > 1) for run in (ours, plain))
+            found, expected = (_results(run, inputs, trains and length > 1) for run in (ours, plain))
             errors = [(x - y).abs().max() / y.abs().max().clamp(min=1) for x, y in zip(found, expected, strict=True)]
             error = float(torch.stack(errors).max())
             if not error <= _TOLERANCES[coarse]:
@@ -86,7 +97,18 @@ def _check(
                     f"the cuda back end's {kind[0]} differs from torch's by {error:.2g} on {like.device}, "
                     "so it was not used.\nChoose the back end torch, and please report this."
                 )
-    _passed.add(key)
+    _passed.update([key, (kind, like.device, coarse, False)])  # A check of training covers inference too.
+
+
+@contextmanager
+def _explaining_a_wait() -> Iterator[None]:
+    message = "compiling the GPU's kernels for this size, which can take minutes; they are kept for later runs"
+    timer = threading.Timer(_PATIENCE_SECONDS, logger.warning, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _results(run: Primitive, inputs: Any, trains: bool) -> list[Tensor]:

@@ -10,10 +10,15 @@ from torch import Tensor
 
 from nestling.errors import InputError
 
-HAS_PASSED_ON_HARDWARE = False
-"""`auto` chooses this back end only once `nestling check-gpu` has passed on a real GPU, and this says so."""
+_PROVEN_CAPABILITIES = {(9, 0)}
+"""The kinds of GPU on which the deep memories have passed `nestling check-gpu`."""
 
 logger = logging.getLogger(__name__)
+
+
+def is_proven(device: torch.device) -> bool:
+    """Whether `auto` may choose the deep memories' kernels on this device."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) in _PROVEN_CAPABILITIES
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
