@@ -60,7 +60,7 @@ def test_every_memory_gets_a_row_of_the_same_state_and_parameters():
     for row in rows:
         assert row.state() == pytest.approx(plan.state, rel=0.12), row
         settings = column._training(row)
-        assert count_parameters(model_config(settings, settings.vocab_size)) == pytest.approx(200_000, rel=0.005), row
+        assert count_parameters(model_config(settings, settings.vocab_size)) == pytest.approx(120_000, rel=0.005), row
 
 
 @pytest.mark.slow
@@ -84,7 +84,8 @@ def test_validation_chooses_the_rate_and_differences_are_paired_by_seed(tmp_path
         return {"scores": {"valid": -abs(math.log(trial["lr"] / best)), "accuracy": accuracy}}
 
     monkeypatch.setattr(columns, "fit", fit)
-    found = lab.table(out=tmp_path, memories=["delta", "oja"], only=["mqar"], against="oja")
+    recall = {"task": "mqar", "lr": 0.01}
+    found = lab.table(out=tmp_path, memories=["delta", "oja"], columns={"mqar": recall}, against="oja")
     delta, oja = (row.entries["mqar"] for row in found.rows)
     assert (delta.rate, list(delta.valid_by_rate)) == (0.09, [0.003333, 0.01, 0.03, 0.09, 0.27])
     assert oja.scores == pytest.approx([0.01, 0.11, 0.21])
