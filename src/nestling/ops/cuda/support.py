@@ -11,7 +11,7 @@ from torch import Tensor
 from nestling.errors import InputError
 
 _PROVEN_CAPABILITIES = {(9, 0)}
-"""The kinds of GPU on which the deep memories have passed `nestling check-gpu`."""
+"""The kinds of GPU on which the deep memories have passed the contract."""
 
 logger = logging.getLogger(__name__)
 
